@@ -67,7 +67,6 @@ def features(tile):
         "vector stores": tile.store > 1,
         "packed stores": tile.pack > 1,
         "repeats": tile.planes > 1 and tile.width == 1,
-        "head": busy("avg_pool3d", (1, 4, 3, 8, 8), {"kernel_size": (2, 7, 7), "stride": 1}),
         "channels": tile.width > 1,
         "transposition": tile.transposes,
         "counts": any(axis.counted for axis in tile.axes),
