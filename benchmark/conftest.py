@@ -1,5 +1,7 @@
 import concurrent.futures
 import contextlib
+import importlib.metadata
+import importlib.util
 import itertools
 import json
 import multiprocessing
@@ -33,11 +35,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.benchmark(timer=timing.CLOCK, disable_gc=False, warmup=False))
 
 
-def _compile(workload, with_inductor):
+def _compile(workload, implementations):
     x = workload.input()
     gradient = torch.empty_like(workload.pool(x))
-    for implementation in [peers.ours] + [peers.inductor] * with_inductor:
-        with implementation(workload) as prepare, contextlib.suppress(RuntimeError):  # its own test reports that
+    for implementation in implementations:
+        with contextlib.suppress(Exception), implementation(workload) as prepare:  # its own test reports that
             for call in prepare(x, gradient):
                 call()
     del x, gradient
@@ -51,10 +53,9 @@ def _compiled(request):
     chosen = {p.params["workload"].name: p.params["workload"] for p in parameters if p and "workload" in p.params}
     workers = min(os.cpu_count(), len(chosen) // 4, torch.cuda.mem_get_info()[0] // (4 << 30))
     if workers > 1:
+        implementations = [peers.ours, *peers.chosen(request.config).values()]
         with concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-            list(
-                pool.map(_compile, chosen.values(), itertools.repeat("inductor" in request.config.getoption("--peers")))
-            )
+            list(pool.map(_compile, chosen.values(), itertools.repeat(implementations)))
 
 
 @pytest.fixture
@@ -78,6 +79,8 @@ def _conditions(config):
     import triton
 
     versions = f"torch {torch.__version__}, Triton {triton.__version__}, Python {sys.version.split()[0]}"
+    if "flaggems" in peers.chosen(config) and importlib.util.find_spec("flag_gems"):
+        versions += f", FlagGems {importlib.metadata.version('flag_gems')}"
     command = " ".join(["pytest", *config.invocation_params.args])
     return {"card": torch.cuda.get_device_name(), "versions": versions, "command": command}
 

@@ -41,14 +41,13 @@ def measure(benchmark, config, workload, direction):
         del replay
         row = {"flagpool": _us(benchmark.stats.stats.median), "floor": _us(timing.floor(bytes_moved, replays))}
 
-        named = filter(None, config.getoption("--peers").split(","))
-        for name, implementation in {"aten": peers.aten, **{name: peers.OPTIONAL[name] for name in named}}.items():
+        for name, implementation in {"aten": peers.aten, **peers.chosen(config)}.items():
             try:
                 replay = captured(implementation, 0.1)  # loose: a peer may round at every step
                 row[name] = _us(replay.median(replays)) if replay else "wrong"
             except (NotImplementedError, ImportError):
                 row[name] = "n/a"
-            except RuntimeError:
+            except Exception:  # a peer's compiler can raise anything
                 row[name] = "failed"
             replay = None
     if timing.THROTTLE.slow_samples > slow_samples:

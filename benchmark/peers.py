@@ -3,6 +3,9 @@
 import contextlib
 import ctypes
 import functools
+import logging.handlers
+import math
+from unittest import mock
 
 import torch
 
@@ -29,17 +32,39 @@ def ours(workload):
 
 @contextlib.contextmanager
 def inductor(workload):
-    torch.compiler.reset()
     with torch._functorch.config.patch(donated_buffer=False):  # the backward runs more than once
-        yield functools.partial(through_autograd, torch.compile(workload.pool, dynamic=False))
+        yield functools.partial(through_autograd, _compiled(workload))
+
+
+@functools.lru_cache(maxsize=1)  # one graph serves both directions
+def _compiled(workload):
+    torch.compiler.reset()
+    return torch.compile(workload.pool, dynamic=False)
 
 
 @contextlib.contextmanager
 def flaggems(workload):
+    """Only its pools are switched on. Each logs its calls, so a silent one ran on ATen and is not timed."""
     import flag_gems
 
-    with flag_gems.use_gems():
-        yield functools.partial(through_autograd, workload.pool)
+    logger, log = logging.getLogger("flag_gems"), logging.handlers.BufferingHandler(math.inf)
+
+    def logged(call):
+        log.flush()
+        result = call()
+        if not log.buffer:
+            raise NotImplementedError("FlagGems has no such pool")
+        return result
+
+    def calls(x, gradient):
+        return [functools.partial(logged, call) for call in through_autograd(workload.pool, x, gradient)]
+
+    logger.setLevel(logging.DEBUG)
+    with (
+        mock.patch.multiple(logger, handlers=[log], propagate=False),
+        flag_gems.use_gems(include=[name for name in dir(flag_gems) if "pool" in name]),
+    ):
+        yield calls
 
 
 @contextlib.contextmanager
@@ -109,4 +134,6 @@ def _described(tensor):
     return descriptor, ctypes.c_void_p(tensor.data_ptr())
 
 
-OPTIONAL = {"inductor": inductor, "cudnn": cudnn, "flaggems": flaggems}
+def chosen(config):
+    optional = {"inductor": inductor, "cudnn": cudnn, "flaggems": flaggems}
+    return {name: optional[name] for name in config.getoption("--peers").split(",") if name}
