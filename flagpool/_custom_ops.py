@@ -27,18 +27,18 @@ def compute(operator: Operator, *args: Any) -> Any:
     """Runs the kernels, or else the stock operator. Either way the results have the same strides."""
     if args[0].device.type != _environment.device_type():
         return _through_aten(operator, *args)
-    return _runner(operator, args[-1])(None, *args[:-1])
+    return _runner(operator, args[-1])(*args[:-1])
 
 
 @functools.cache
 def _runner(operator: Operator, keep_layout: bool) -> Callable[..., Any]:
-    return runner(operator, keep_layout, lambda _, *args: _through_aten(operator, *args, keep_layout))
+    return runner(operator, keep_layout, lambda *args: _through_aten(operator, *args, keep_layout))
 
 
 def _through_aten(operator: Operator, *args: Any) -> Any:
     *arguments, keep_layout = args
     image = args[operator.backward]
-    results = safely(operator, lambda _, *stock_args: aten_op(operator)(*stock_args), None, *arguments)
+    results = safely(operator, aten_op(operator), *arguments)
     channels = innermost_channels(operator, image, keep_layout)
     order = sorted(range(image.dim()), key=lambda dim: dim == channels)
 

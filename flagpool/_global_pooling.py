@@ -1,34 +1,27 @@
 """Keeps an adaptive average to one cell on the pooling operators, where PyTorch would turn it into `mean`."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
+from flagpool import _internals
 from flagpool._contract import FLOATS
 from flagpool._geometry import suggests_channels_last
 from flagpool._operators import Operator
 from flagpool._report import TALLIES
-from flagpool._stock import aten_op
 
 
-def global_average(operator: Operator, image: Tensor, output_size: Sequence[int], keep_layout: bool) -> Tensor | None:
-    """The result, with the strides that `mean` gives it and its gradient. None leaves the call to PyTorch.
+def adaptive_average(operator: Operator, image: Tensor, output_size: list[int], keep_layout: bool) -> Tensor | None:
+    """The result, with the strides that PyTorch gives it and its gradient. None leaves the call to PyTorch.
 
     Subclasses are left alone, and with them the tensors of torch.compile and torch.export, which can fuse a mean.
     """
     dims = operator.dims
-    if type(image) not in (Tensor, torch.nn.Parameter) or list(output_size) != [1] * dims:
+    if type(image) not in (Tensor, torch.nn.Parameter) or image.dtype not in FLOATS or image.layout != torch.strided:
         return None
-    if (
-        image.dtype not in FLOATS
-        or image.dim() - dims not in (1, 2)
-        or not image.numel()
-        or image.layout != torch.strided
-    ):
+    if len(output_size) != dims or min(output_size) < 1 or image.dim() - dims not in (1, 2) or not image.numel():
         return None
-    pool = aten_op(operator)
-    if image.dim() == dims + 1 or not suggests_channels_last(image.shape, image.stride()):
+    pool = _internals.adaptive_averages[dims]
+    if max(output_size) > 1 or image.dim() == dims + 1 or not suggests_channels_last(image.shape, image.stride()):
         return pool(image, output_size)
 
     batch, channels = image.shape[:2]

@@ -29,6 +29,10 @@ def _empty_cuda(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
 
 empty_cuda: Callable[..., Tensor] = _private("_C._dynamo.guards._empty_strided_cuda") or _empty_cuda
 current_device: Callable[[], int] = _private("_C._cuda_getDevice") or torch.cuda.current_device
+adaptive_averages: dict[int, Callable[..., Tensor]] = {  # by dimensions; `torch.ops` costs microseconds more
+    dims: _private(f"_adaptive_avg_pool{dims}d") or getattr(torch.ops.aten, f"_adaptive_avg_pool{dims}d")
+    for dims in (2, 3)
+}
 _raw_stream: Callable[[int], int] | None = _private("_C._cuda_getCurrentRawStream")
 
 
@@ -42,17 +46,20 @@ def launcher(compiled: Any, programs: int, numbers: tuple[int, ...], device: int
         return lambda src, dst, indices: public(src, dst, indices, numbers, None)
 
     run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
-    no_hooks = (None, None, None)
-    settings: tuple[Any, ...]
-    if version in C_LAUNCH_VERSIONS and not (torch.version.hip or run.global_scratch_size or run.profile_scratch_size):
-        run, settings = run.launch, (function, False, False, None, None, metadata, *no_hooks)
-    else:
-        settings = (function, metadata, *no_hooks)
+    if version not in C_LAUNCH_VERSIONS or torch.version.hip or run.global_scratch_size or run.profile_scratch_size:
+        return lambda src, dst, indices: run(
+            programs, 1, 1, raw_stream(device), function, metadata, None, None, None, src, dst, indices, numbers, None
+        )
+    c_launch = run.launch
 
     def launch(src: Tensor, dst: Tensor, indices: Tensor | None) -> None:
-        # Given a tensor instead of an address, the launcher would ask the driver about it.
-        address = None if indices is None else indices.data_ptr()
-        run(programs, 1, 1, raw_stream(device), *settings, src.data_ptr(), dst.data_ptr(), address, numbers, None)
+        # Spelled out, since unpacking a tuple is dear here. Given tensors, it would ask the driver about each.
+        c_launch(
+            programs, 1, 1, raw_stream(device), function,
+            False, False, None, None,  # not cooperative, not chained, and no scratch memory
+            metadata, None, None, None,  # no hooks
+            src.data_ptr(), dst.data_ptr(), None if indices is None else indices.data_ptr(), numbers, None,
+        )  # fmt: skip
 
     return launch
 

@@ -52,6 +52,11 @@ class Problem(NamedTuple):
         return math.prod(axis.windows.source for axis in self.axes)
 
     @property
+    def window_cells(self) -> int:
+        """No window has more cells than this."""
+        return math.prod(axis.windows.taps for axis in self.axes)
+
+    @property
     def pooled(self) -> list[int]:
         return [a for a, axis in enumerate(self.axes) if not axis.windows.is_untouched or axis.counts]
 

@@ -3,9 +3,11 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from flagpool._geometry import Windows
+from flagpool._geometry import Windows, ceil_div
+from flagpool._problem import Problem
 
 Stage = tuple[tuple[int, ...], ...]  # for each new item, the old items that it combines
 
@@ -29,7 +31,24 @@ class Reach(NamedTuple):
     windows: Stage  # for each position of the block, indices into `cells`
 
 
-def reach(windows: Windows, cut: Cut, vector: int) -> Reach:
+def reaches(problem: Problem, cuts: Sequence[Cut], vector: int) -> tuple[Reach, ...]:
+    """One for each axis. Only the last is loaded in vectors."""
+    vectors = [1] * (len(cuts) - 1) + [vector]
+    return tuple(map(_reach, (axis.windows for axis in problem.axes), cuts, vectors))
+
+
+def turns(problem: Problem, cuts: Sequence[Cut], vector: int, walks: bool) -> list[int]:
+    """How many turns of the loop cover a block's windows along each axis. A walk takes the place of the depth's."""
+    counts = [
+        ceil_div(axis.windows.extent(cut.block), r.span) if r.span else 1
+        for axis, cut, r in zip(problem.axes, cuts, reaches(problem, cuts, vector), strict=True)
+    ]
+    if walks:
+        counts[problem.pooled[0]] = 1
+    return counts
+
+
+def _reach(windows: Windows, cut: Cut, vector: int) -> Reach:
     if cut.taps:
         return _looped(cut, vector, windows.dilation)
     is_whole_axis = windows.covers_most and cut.block == windows.size
@@ -72,17 +91,17 @@ def _unrolled(windows: Windows, block: int, vector: int) -> Reach:
 
 
 @functools.lru_cache(maxsize=256)
-def folds(reaches: tuple[Reach, ...], separable: bool) -> tuple[Stage, ...]:
+def folds(axes: tuple[Reach, ...], separable: bool) -> tuple[Stage, ...]:
     """Stages that turn a thread's cells into its results. Items are numbered row-major, and listed in scan order.
 
     A separable reduction takes one axis at a time, innermost first, so that neighbours share partial results.
     """
-    shape = [len(r.cells) for r in reaches]
+    shape = [len(r.cells) for r in axes]
     if not separable:
-        return (_product([r.windows for r in reaches], shape),)
+        return (_product([r.windows for r in axes], shape),)
     stages = []
-    for a in reversed(range(len(reaches))):
-        for groups in _shared_parts(reaches[a].windows):
+    for a in reversed(range(len(axes))):
+        for groups in _shared_parts(axes[a].windows):
             if groups != _unchanged(shape[a]):
                 stages.append(_product([groups if b == a else _unchanged(n) for b, n in enumerate(shape)], shape))
             shape[a] = len(groups)

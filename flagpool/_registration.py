@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from flagpool import _internals
-from flagpool._global_pooling import global_average
+from flagpool._global_pooling import adaptive_average
 from flagpool._operators import OPERATORS, Operator
 from flagpool._runner import runner
 from flagpool._stock import safely
-
-Stock = Callable[..., Any]  # takes a key set, then the operator's arguments
 
 
 class Selection(NamedTuple):
@@ -50,20 +48,40 @@ def install(selection: Selection) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
         for operator in (operator for operator in OPERATORS if operator.family in selection.families):
-            for name in filter(None, (operator.name, operator.out_overload)):
-                _register(_library, name, [key], functools.partial(_override, operator, selection.keep_layout))
+            _override_leaves(_library, operator, key, selection.keep_layout)
             if operator.adaptive and not operator.is_max and not operator.backward:
-                make = functools.partial(_global_override, operator, selection.keep_layout)
-                _register(_library, operator.family, [f"Autograd{key}", key], make)
+                _override_composite(_library, operator, key, selection.keep_layout)
 
 
-def _register(library: torch.library.Library, name: str, keys: list[str], make: Callable[[Stock], Any]) -> None:
-    qualified = f"aten::{name}"
-    stocks = [torch.library.get_kernel(qualified, key) for key in keys]  # all first: one key can change another's
-    for key, stock in zip(keys, stocks, strict=True):
-        override = _internals.hidden_from_dynamo(make(stock.call_boxed))
-        library.impl(name, override, key, with_keyset=True, allow_override=True)
-        _handles.append(torch.library.get_kernel(qualified, key))
+def _override_leaves(library: torch.library.Library, operator: Operator, key: str, keep_layout: bool) -> None:
+    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))  # none is left after it, so calls need not carry them
+    for name in filter(None, (operator.name, operator.out_overload)):
+        stock = functools.partial(_kernel(name, key).call_boxed, keys)
+        _register(library, name, key, runner(operator, keep_layout, functools.partial(safely, operator, stock)))
+
+
+def _override_composite(library: torch.library.Library, operator: Operator, backend: str, keep_layout: bool) -> None:
+    def override(stock: Any) -> Callable[..., Any]:
+        def average(keys: Any, image: torch.Tensor, output_size: list[int]) -> Any:
+            result = adaptive_average(operator, image, output_size, keep_layout)
+            return stock.call_boxed(keys, image, output_size) if result is None else result
+
+        return average
+
+    # Both are fetched first, because registering at one key changes what the other holds.
+    for key, stock in [(key, _kernel(operator.family, key)) for key in (f"Autograd{backend}", backend)]:
+        _register(library, operator.family, key, override(stock), with_keyset=True)
+
+
+def _register(
+    library: torch.library.Library, name: str, key: str, override: Callable[..., Any], with_keyset: bool = False
+) -> None:
+    library.impl(name, _internals.hidden_from_dynamo(override), key, with_keyset=with_keyset, allow_override=True)
+    _handles.append(_kernel(name, key))
+
+
+def _kernel(name: str, key: str) -> Any:
+    return torch.library.get_kernel(f"aten::{name}", key)
 
 
 def _uninstall() -> None:
@@ -75,15 +93,3 @@ def _uninstall() -> None:
         _retired.append((now, _handles))
         _internals.unregister(_library)
     _handles, _installed, _library = [], Selection(), None
-
-
-def _override(operator: Operator, keep_layout: bool, stock: Stock) -> Callable[..., Any]:
-    return runner(operator, keep_layout, functools.partial(safely, operator, stock))
-
-
-def _global_override(operator: Operator, keep_layout: bool, stock: Stock) -> Callable[..., Any]:
-    def override(keys: Any, image: torch.Tensor, output_size: list[int]) -> Any:
-        result = global_average(operator, image, output_size, keep_layout)
-        return stock(keys, image, output_size) if result is None else result
-
-    return override

@@ -32,11 +32,11 @@ def _plans(operator: Operator, keep_layout: bool) -> dict[Any, Plan]:
 
 
 def runner(operator: Operator, keep_layout: bool, hand_back: Callable[..., Any]) -> Callable[..., Results]:
-    """A kernel for the dispatcher: it takes a key set, then the operator's arguments. So does `hand_back`."""
+    """A kernel for the dispatcher. It takes the operator's arguments, and so does `hand_back`."""
     plans, tally = _plans(operator, keep_layout), TALLIES[operator.name]
     leading, has_indices = 1 + operator.backward, operator.backward and operator.is_max
 
-    def run(keys: Any, *args: Any, **outs: Tensor) -> Results:
+    def run(*args: Any, **outs: Tensor) -> Results:
         tensors, options, indices = args[:leading], args[leading:], None
         if has_indices:
             tensors, options, indices = (*tensors, args[-1]), options[:-1], args[-1]
@@ -48,7 +48,7 @@ def runner(operator: Operator, keep_layout: bool, hand_back: Callable[..., Any])
             except Declined as reason:
                 tally.handed_back[str(reason)] += 1
             if plan is None:  # outside the handler, so that PyTorch's error does not drag ours along
-                return hand_back(keys, *args, **outs)
+                return hand_back(*args, **outs)
             if len(plans) >= MAX_PLANS:
                 plans.clear()
             plans[_key(options, *tensors, *written)] = plan  # planning may have resized the outs
@@ -56,11 +56,11 @@ def runner(operator: Operator, keep_layout: bool, hand_back: Callable[..., Any])
         tally.ran += 1
         return results
 
-    def run_forward(keys: Any, image: Tensor, *options: Any, **outs: Tensor) -> Results:
+    def run_forward(image: Tensor, *options: Any, **outs: Tensor) -> Results:
         """A short cut for the commonest call, where each microsecond is a tenth of PyTorch's own cost."""
         plan = plans.get((marshal.dumps(options, 2), _signature(image)))
         if plan is None or outs:
-            return run(keys, image, *options, **outs)
+            return run(image, *options, **outs)
         results = plan(image, None, ())
         tally.ran += 1
         return results
@@ -75,7 +75,7 @@ def _key(options: tuple[Any, ...], *tensors: Tensor) -> tuple[Any, ...]:
 
 def _signature(tensor: Tensor) -> tuple[Any, ...]:
     """All that a plan assumes about a tensor."""
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.data_ptr() % VECTOR_BYTES
+    return tensor.size(), tensor.stride(), tensor.dtype, tensor.get_device(), tensor.data_ptr() % VECTOR_BYTES
 
 
 def _planned(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from flagpool._geometry import ceil_div
 from flagpool._numbers import COMPILED_IN, INT32_LIMIT, PASSED, Numbers
 from flagpool._problem import DST, INDICES, SRC, VECTOR_BYTES, Problem
-from flagpool._reach import Cut, folds, reach
+from flagpool._reach import Cut, folds, reaches, turns
 from flagpool._tile import Grid, Slots, Tile, TileAxis
 
 
@@ -45,11 +45,9 @@ class _Tiling:
         self.axes, self.last = range(len(self.cuts)), len(self.cuts) - 1
         self.walk_axis = problem.pooled[0] if choice.run else -1
         self.lanes = math.prod(cut.lanes for cut in self.cuts)
-        self.reaches = tuple(
-            reach(self.windows[a], self.cuts[a], choice.vector if a == self.last else 1) for a in self.axes
-        )
+        self.reaches = reaches(problem, self.cuts, choice.vector)
         self.blocks = [self._block_count(a) for a in self.axes]
-        self.turns = [self._turn_count(a) for a in self.axes]
+        self.turns = turns(problem, self.cuts, choice.vector, choice.run > 0)
         self.loops = math.prod(self.turns) > 1
         # A plain axis is one along which a thread reads just the cell at its own position.
         self.plain = [self.windows[a].is_untouched and self.cuts[a] == Cut() for a in self.axes]
@@ -145,10 +143,6 @@ class _Tiling:
         count, sector = ceil_div(size, choice.planes), 16
         # Planes that are spread evenly start on a cache sector whatever their size, if that repeats little work.
         return count if choice.neighbours or count < 8 * sector else ceil_div(count, sector) * sector
-
-    def _turn_count(self, a: int) -> int:
-        span = self.reaches[a].span
-        return ceil_div(self.windows[a].extent(self.cuts[a].block), span) if span and a != self.walk_axis else 1
 
     def _checked_loads(self) -> tuple[bool, ...]:
         """Unrolled axes are checked all or none, so that input sizes make two kernels and not eight."""

@@ -107,7 +107,7 @@ def instrumented(busy=False, wide=False, guarded=True):
         if guarded:
             stack.enter_context(mock.patch.object(_runner, "_allocator", poisoned))
         if busy:
-            stack.enter_context(mock.patch.object(draft, "BUSY_THREADS", 1))
+            stack.enter_context(mock.patch.object(draft, "_BUSY_THREADS", 1))
         if wide:
             stack.enter_context(mock.patch.object(_tiling._Tiling, "_needs_64_bits", return_value=True))
         _forget_plans()

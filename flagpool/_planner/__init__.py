@@ -7,10 +7,8 @@ The rules follow from a few facts:
 - Compile time grows faster than the unrolled loads, and inputs of every size must share a few kernels.
 """
 
-import math
-
-from flagpool._planner import draft
 from flagpool._planner.channels import across_channels, channel_axis
+from flagpool._planner.draft import Draft, busy
 from flagpool._planner.passes import passes
 from flagpool._planner.rows import along_rows
 from flagpool._problem import Problem
@@ -24,8 +22,7 @@ def plan(problem: Problem) -> list[tuple[Problem, Choice]]:
 
 
 def _choose(problem: Problem) -> tuple[Problem, Choice]:
-    cells = math.prod(axis.windows.taps for axis in problem.axes)
-    if max(problem.inputs, problem.outputs) < draft.BUSY_THREADS // 16 and cells <= 32:
+    if max(problem.inputs, problem.outputs) < busy(1 / 16) and problem.window_cells <= 32:
         return problem, _plain(problem)
     channels = channel_axis(problem)
     return (problem, along_rows(problem)) if channels is None else across_channels(problem, channels)
@@ -36,7 +33,7 @@ def _plain(problem: Problem) -> Choice:
 
     Tiny problems take it, because they end before the host has launched the next kernel anyway.
     """
-    cuts = [Cut(1, 1) if a in problem.pooled else Cut() for a in range(len(problem.axes))]
+    cuts = Draft(problem, along_rows=True).cuts
     for a in problem.pooled[-1:]:
         cuts[a] = Cut(1, 4)
     return Choice(tuple(cuts))

@@ -2,8 +2,7 @@
 
 import math
 
-from flagpool._planner import draft as limits
-from flagpool._planner.draft import LINE_BYTES, WARP, Draft, power_of_two
+from flagpool._planner.draft import LINE_BYTES, WARP, Draft, busy, power_of_two
 from flagpool._problem import DST, SRC, VECTOR_BYTES, Problem
 from flagpool._tiling import Choice
 
@@ -31,7 +30,7 @@ def across_channels(problem: Problem, channels: int) -> tuple[Problem, Choice]:
     if not problem.irregular:
         draft.share_overlap()
     elif draft.expands and draft.results == draft.lanes == 1:
-        draft.unroll_a_period(draft.outer[:1])
+        draft.unroll_a_period(outermost=True)
     draft.lengthen_walk()
     lanes, cuts = draft.lanes, tuple(draft.cuts)
     # Repeats share no arithmetic here. They only keep more bytes in flight.
@@ -65,7 +64,6 @@ def _vector(draft: Draft, channels: int, rereads: float, transposes: bool) -> in
     full = problem.vector(SRC if problem.axes[channels].strides.src == 1 else DST, channels)
     if not draft.is_sum and rereads > 1:
         return min(full, 2 if rereads >= 20 else 4)  # every cell has an index too
-    is_reduction = math.prod(w.taps for w in draft.windows) > 27
-    if is_reduction or problem.outputs < 2 * limits.BUSY_THREADS * full or (rereads > 4 and not transposes):
+    if problem.window_cells > 27 or problem.outputs < busy(2 * full) or (rereads > 4 and not transposes):
         return min(full, max(8 // problem.operands[SRC].itemsize, 2))
     return full

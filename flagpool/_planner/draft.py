@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from flagpool._geometry import Windows, ceil_div
 from flagpool._problem import DST, Problem
-from flagpool._reach import Cut, Reach, reach
+from flagpool._reach import Cut, Reach, reaches, turns
 
-BUSY_THREADS = 2**15  # with fewer, a large GPU waits for memory instead of streaming it
+_BUSY_THREADS = 2**15
 WARP = 32
 LINE_BYTES = 128
 _SHORTEST_RUN, _LONGEST_RUN = 4, 16
@@ -29,14 +29,13 @@ class Draft:
         self.vector = 1  # cells in a load along the row
         self.planes = 1  # channels or repeats in a thread
         self.run = 0
-        # A yes or no, and not a scale, so that input sizes make two kernels and not a series.
-        self.is_large = max(problem.inputs, problem.outputs) >= 32 * BUSY_THREADS
+        self.is_large = is_large(problem)
         self.expands = problem.outputs > 1.5 * problem.inputs
         self.is_sum = problem.reduction in ("mean", "spread")
 
     @property
-    def reaches(self) -> list[Reach]:
-        return [reach(self.windows[a], cut, self.vector if a == self.row else 1) for a, cut in enumerate(self.cuts)]
+    def reaches(self) -> tuple[Reach, ...]:
+        return reaches(self.problem, self.cuts, self.vector)
 
     @property
     def loads(self) -> int:
@@ -52,8 +51,7 @@ class Draft:
 
     @property
     def turns(self) -> int:
-        looped = [(a, r.span) for a, r in enumerate(self.reaches) if r.span and not (self.run and a == self.outer[0])]
-        return math.prod(ceil_div(self.windows[a].extent(self.cuts[a].block), span) for a, span in looped)
+        return math.prod(turns(self.problem, self.cuts, self.vector, self.run > 0))
 
     @property
     def threads(self) -> float:
@@ -61,8 +59,8 @@ class Draft:
 
     def is_affordable(self, max_loads: int = MAX_LOADS) -> bool:
         """Whether the kernel compiles quickly, and a thread's results fit in its registers."""
-        reaches, reduction = self.reaches, self.problem.reduction
-        members, cells = [sum(map(len, r.windows)) for r in reaches], [len(r.cells) for r in reaches]
+        axes, reduction = self.reaches, self.problem.reduction
+        members, cells = [sum(map(len, r.windows)) for r in axes], [len(r.cells) for r in axes]
         blocks = [cut.block for cut in self.cuts]
         if reduction == "route":
             terms, max_loads = math.prod(members), max_loads * 3 // 4  # each load has a twin, of indices
@@ -129,7 +127,7 @@ class Draft:
             loads = ceil_div(w.taps, self.vector if a == self.row else 1)
             while self.lanes < most and cut.lanes * 2 <= loads:
                 serial = self.loads * self.turns
-                if serial < 8 or self.threads >= BUSY_THREADS * (3 if serial >= 32 else 2):
+                if serial < 8 or self.threads >= busy(3 if serial >= 32 else 2):
                     return
                 cut = self.cuts[a] = Cut(1, min(ceil_div(loads, cut.lanes * 2), cut.taps or 8), cut.lanes * 2)
 
@@ -182,18 +180,20 @@ class Draft:
 
     def lengthen_walk(self) -> None:
         """A longer run rereads fewer depths, but leaves fewer threads."""
-        while 0 < self.run < _LONGEST_RUN and self.threads >= 3 * BUSY_THREADS:
+        while 0 < self.run < _LONGEST_RUN and self.threads >= busy(3):
             self.run *= 2
 
-    def unroll_a_period(self, axes: list[int]) -> bool:
-        """Compiles in an irregular axis whose windows soon repeat, as those of a resize by 8/3 do."""
-        for a in axes:
-            w = self.windows[a]
-            # A handful of bins marks a head that sees inputs of every size, and has a short period only by chance.
-            if max(w.step, w.scale) <= MAX_PERIOD <= min(w.size, w.source) and self.may_block(a, w.scale):
-                has_planes = len(self.cuts) > len(self.problem.pooled)
-                return self.try_cuts(a, [Cut(w.scale * periods) for periods in ((1,) if has_planes else (2, 1))])
-        return False
+    def unroll_a_period(self, outermost: bool) -> bool:
+        """Compiles in an irregular outer axis whose windows soon repeat, as those of a resize by 8/3 do."""
+        if not self.outer:
+            return False
+        a = self.outer[0 if outermost else -1]
+        w = self.windows[a]
+        # A handful of bins marks a head that sees inputs of every size, and has a short period only by chance.
+        if not (max(w.step, w.scale) <= MAX_PERIOD <= min(w.size, w.source) and self.may_block(a, w.scale)):
+            return False
+        has_planes = len(self.cuts) > len(self.problem.pooled)
+        return self.try_cuts(a, [Cut(w.scale * periods) for periods in ((1,) if has_planes else (2, 1))])
 
     def repeats(self) -> int:
         """How many blocks make a thread's work large enough to pay for its index arithmetic."""
@@ -205,6 +205,16 @@ class Draft:
         wanted = (160 if problem.reduction == "spread" else 64) / moved  # a divisor for each cell is dear
         most = min(16, 96 // self.loads if self.loads <= 20 else 1, 64 // (results * self.planes))
         return min(power_of_two(math.ceil(wanted)), power_of_two(most + 1) // 2 or 1)
+
+
+def busy(times: float = 1) -> float:
+    """A multiple of the threads without which a large GPU waits for memory instead of streaming it."""
+    return times * _BUSY_THREADS
+
+
+def is_large(problem: Problem) -> bool:
+    """A yes or no, and not a scale, so that input sizes make two kernels and not a series."""
+    return max(problem.inputs, problem.outputs) >= busy(32)
 
 
 def can_unroll(w: Windows) -> bool:

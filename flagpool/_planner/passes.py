@@ -6,8 +6,7 @@ Each pass is a problem of its own. Between them lies a dense float32 buffer (flo
 import math
 
 from flagpool._geometry import Windows, ceil_div, dense_strides, untouched, whole
-from flagpool._planner import draft
-from flagpool._planner.draft import MAX_LENGTH
+from flagpool._planner.draft import MAX_LENGTH, is_large
 from flagpool._problem import SRC, Axis, Operand, Problem, simplified
 
 _FEW_OUTPUTS = 128  # a window is shared within one program at most, and a large GPU runs more programs than this
@@ -28,8 +27,8 @@ def passes(problem: Problem) -> list[Problem]:
 def _is_transposed(problem: Problem) -> bool:
     """Whether src's neighbours lie along a pooled axis that is not dst's row, which would scatter every load."""
     strides = [problem.stride(SRC, axis) for axis in problem.axes]
-    is_large = problem.inputs >= max(32 * draft.BUSY_THREADS, problem.outputs / 2)
-    return is_large and strides[-1] > 1 and any(strides[a] == 1 for a in problem.pooled)
+    is_worth_a_copy = is_large(problem) and 2 * problem.inputs >= problem.outputs
+    return is_worth_a_copy and strides[-1] > 1 and any(strides[a] == 1 for a in problem.pooled)
 
 
 def _transposed_afterwards(problem: Problem) -> list[Problem]:
@@ -66,12 +65,11 @@ def _by_factors(problem: Problem) -> Halves:
 
 def _by_chunks(problem: Problem) -> Halves:
     """A few huge windows are first summed in pieces, which are then added in a fixed order."""
-    cells = math.prod(axis.windows.taps for axis in problem.axes)
     channels = math.prod(
         axis.windows.size for axis in problem.axes if axis.strides.src == 1 and axis.windows.is_untouched
     )
     together = min(channels, 32)  # neighbouring channels share a program
-    if problem.outputs >= _FEW_OUTPUTS * together or cells * together < 8 * _CHUNK:
+    if problem.outputs >= _FEW_OUTPUTS * together or problem.window_cells * together < 8 * _CHUNK:
         return {}
     long = [a for a in problem.pooled if problem.axes[a].windows.taps > 1]
     if len(long) > 1:

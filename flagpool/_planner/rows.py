@@ -3,8 +3,7 @@
 import math
 
 from flagpool._geometry import ceil_div
-from flagpool._planner import draft as limits
-from flagpool._planner.draft import MAX_LOADS, MAX_PERIOD, WARP, Draft, can_unroll, has_one_window, power_of_two
+from flagpool._planner.draft import MAX_LOADS, MAX_PERIOD, WARP, Draft, busy, can_unroll, has_one_window, power_of_two
 from flagpool._problem import DST, INDICES, SRC, VECTOR_BYTES, Problem
 from flagpool._reach import Cut
 from flagpool._tiling import Choice
@@ -36,7 +35,7 @@ def _fitted(draft: Draft, repeats: int, planes: int) -> int:
     on_the_menu = irregular and draft.results == 1
     # Halving suits more sizes, but these kinds cannot afford a series of kernels.
     all_or_nothing = on_the_menu or (not irregular and any(w.overlap for w in draft.windows))
-    fewest_threads = limits.BUSY_THREADS * (0.5 if on_the_menu else 2)
+    fewest_threads = busy(0.5 if on_the_menu else 2)
     while repeats > 1 and (-planes % repeats > planes // 4 or draft.threads / repeats < fewest_threads):
         repeats = 1 if all_or_nothing else repeats // 2
     return repeats
@@ -124,13 +123,13 @@ def _irregular(draft: Draft, row: int) -> int:
         for a in reversed(looped):
             draft.try_cuts(a, [Cut(1, max(taps, 2))], 16 if draft.is_large and not has_unrolled_row else 36)
         if not has_unrolled_row:
-            draft.unroll_a_period(draft.outer[-1:])
+            draft.unroll_a_period(outermost=False)
         return 2 if draft.is_large and draft.results == 1 else 1
 
     # Lanes share the window's rows and, when there are few windows, its other axes too.
     lanes = 4 if taps <= 8 else 8 if taps <= 16 else 16
     cuts = [Cut(1, 1), Cut(1, 4), Cut(1, 2, lanes)]
-    if problem.outputs * lanes < 8 * limits.BUSY_THREADS:
+    if problem.outputs * lanes < busy(8):
         cuts = [Cut(1, 2, 4), Cut(1, 4), Cut(1, 4, 2)] if taps <= 8 else [Cut(1, 2, 4), Cut(1, 2, 4), Cut(1, 4, 8)]
     for a, cut in zip(reversed(looped), reversed(cuts), strict=False):
         draft.try_cuts(a, [Cut(1, 4) if cut is cuts[-1] and a != row else cut])
@@ -145,7 +144,7 @@ def _spread_bins(draft: Draft, looped: list[int], taps: int) -> None:
         for a in reversed(looped[-2:]):
             w = draft.windows[a]
             draft.try_cuts(a, [Cut(n, 2) for n in (4, 2) if draft.shares_loads(a, n) and w.extent(n) <= 2])
-    elif draft.results == 1 and not draft.unroll_a_period(draft.outer[:1]):
-        is_worth_a_walk = taps > 1 and draft.problem.outputs >= 8 * limits.BUSY_THREADS
+    elif draft.results == 1 and not draft.unroll_a_period(outermost=True):
+        is_worth_a_walk = taps > 1 and draft.problem.outputs >= busy(8)
         if is_worth_a_walk and draft.outer and draft.windows[draft.outer[0]].taps <= 2:
             draft.try_walk()
