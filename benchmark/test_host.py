@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import flagpool
+from benchmark.cold_start import SERIES
 
 CALLS = {
     "avg_pool3d(x, 2)": lambda x: F.avg_pool3d(x, 2),
@@ -46,44 +48,21 @@ def test_host_cost(record, name):
     record({"table": "host", "call": name, "PyTorch µs": stock, "flagpool µs": ours, "ratio": round(ours / stock, 2)})
 
 
-COLD_START = """
-import json, time, torch, torch.nn.functional as F, flagpool
-from benchmark.workloads import scan_shapes
-def seconds(pool, shape):
-    x = torch.randn(shape, device="cuda", requires_grad=True)
-    start = time.perf_counter()
-    y = pool(x)
-    torch.cuda.synchronize()
-    middle = time.perf_counter()
-    y.backward(torch.ones_like(y))
-    torch.cuda.synchronize()
-    return middle - start, time.perf_counter() - middle
-seconds(lambda x: F.avg_pool3d(x, 2), (1, 1, 4, 4, 4))  # starts CUDA
-with flagpool.enable():
-    times = [seconds(pool, shape) for pool, shape in %s]
-assert not any(calls.handed_back for calls in flagpool.report().values())
-print(json.dumps(times))
-"""
-FIRST_CALLS = {
-    "200 sizes through avg_pool3d(x, 3, 2, 1) and adaptive_avg_pool3d(x, (4, 7, 7))": """[
-        (pool, shape)
-        for shape in scan_shapes()
-        for pool in (lambda x: F.avg_pool3d(x, 3, 2, 1), lambda x: F.adaptive_avg_pool3d(x, (4, 7, 7)))
-    ]""",
-    "sliding windows of 1, 3, 5, 31 and 63 cells a side, average and max": """[
-        (lambda x, pool=pool, k=k: pool(x, k, 1, k // 2), (1, 16 if k in (3, 5) else 1, 64, 64, 64))
-        for pool in (F.avg_pool3d, F.max_pool3d)
-        for k in (1, 3, 5, 31, 63)
-    ]""",
-}
-
-
-@pytest.mark.parametrize("name", FIRST_CALLS, ids=["sizes", "windows"])
-def test_first_calls(record, tmp_path, name):
-    command, environment = [sys.executable, "-c", COLD_START % FIRST_CALLS[name]], {"TRITON_CACHE_DIR": str(tmp_path)}
-    output = subprocess.check_output(command, env=os.environ | environment, cwd=Path(__file__).parent.parent)
-    times = [seconds for pair in json.loads(output) for seconds in pair]
-    kernels = len(list(tmp_path.glob("*/__grp__*.json")))
+def first_calls(number, cache):
+    command, environment = [sys.executable, "-m", "benchmark.cold_start", str(number)], {"TRITON_CACHE_DIR": str(cache)}
+    times = json.loads(subprocess.check_output(command, env=os.environ | environment, cwd=Path(__file__).parent.parent))
+    kernels, (longest, slowest) = len(list(cache.glob("*/__grp__*.json"))), max(times)
     assert kernels > 0
-    row = {"kernels": kernels, "total s": round(sum(times), 1), "slowest call s": round(max(times), 1)}
-    record({"table": "first calls", "calls": name, **row, "median call ms": round(statistics.median(times) * 1e3, 2)})
+    return {
+        "kernels": kernels,
+        "total s": round(sum(s for s, _ in times), 1),
+        "slowest call": f"{longest:.1f} s ({slowest})",
+    }
+
+
+def test_first_calls(record, tmp_path):
+    """The series run side by side, each from an empty cache."""
+    with ThreadPoolExecutor(max(os.cpu_count() // 4, 1)) as pool:
+        rows = pool.map(lambda number: first_calls(number, tmp_path / str(number)), range(len(SERIES)))
+    for name, row in zip(SERIES, rows, strict=True):
+        record({"table": "first calls", "calls": name, **row})

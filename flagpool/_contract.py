@@ -98,14 +98,15 @@ def _problem(
         tuple(axes),
         tuple(Operand(itemsize, aligned) for _, itemsize, aligned in operands),
         pooling.divisor,
-        irregular=operator.adaptive and not all(map(_is_common, pooling.windows)),
+        irregular=operator.adaptive and not _divides_by_design(pooling.windows),
     )
     return simplified(problem)
 
 
-def _is_common(w: Windows) -> bool:
-    """Whether adaptive windows divide their axis by design, and not by the chance of one input's size."""
-    return w.scale == 1 and (w.size == 1 or w.step <= 4 or w.step.bit_count() == 1)
+def _divides_by_design(windows: Sequence[Windows]) -> bool:
+    """Whether adaptive windows divide their axes, and not by the chance of one input's size."""
+    are_round = all(w.size == 1 or w.step <= 4 or w.step.bit_count() == 1 for w in windows)
+    return all(w.scale == 1 for w in windows) and (are_round or windows[-1].source % 8 == 0)
 
 
 def _check_tensors(operator: Operator, tensors: Sequence[Tensor]) -> None:

@@ -4,6 +4,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from torch import Tensor
 from flagpool import _internals
 from flagpool._contract import Declined
 from flagpool._internals import Kernel
-from flagpool._problem import VECTOR_BYTES, Problem
+from flagpool._problem import VECTOR_BYTES
 from flagpool._tile import Tile
 from flagpool._tiling import Launch
 
-Pointer = tuple[torch.dtype, bool]  # its element type, and whether it is aligned
+Pointers = tuple[tuple[torch.dtype, bool], ...]  # for each operand, its element type and whether it is aligned
+Source = tuple[Tile, int, Pointers]  # what a kernel is built from, with the count of its numbers
 
 _TRITON_TYPES = {
     torch.float16: "fp16",
@@ -29,43 +31,43 @@ _interpreter = threading.Lock()  # it keeps the running program's state in globa
 _warned = False
 
 
-def kernel(problem: Problem, launch: Launch, dtypes: Sequence[torch.dtype], device: torch.device) -> Kernel:
-    """`dtypes` are those of src and dst. On a GPU, `device` must be the current one."""
+def kernels(launches: Sequence[Launch], operands: Sequence[Pointers], device: torch.device) -> list[Kernel]:
+    """One for each launch, on the given operands. On a GPU, `device` must be the current one."""
     if device.type == "cpu":
-        return functools.partial(_interpret, launch)
-    built = _loaded(launch.tile, len(launch.numbers), pointers(problem, dtypes), device.index)
-    if isinstance(built, str):
-        raise Declined(built)
-    return _internals.launcher(built, launch.programs, launch.numbers, device.index)
+        return [functools.partial(_interpret, launch) for launch in launches]
+    sources = [
+        (launch.tile, len(launch.numbers), pointers) for launch, pointers in zip(launches, operands, strict=True)
+    ]
+    loaded = _loaded(tuple(sources), device.index)
+    if isinstance(loaded, str):
+        raise Declined(loaded)
+    return [
+        _internals.launcher(compiled, launch.programs, launch.numbers, device.index)
+        for compiled, launch in zip(loaded, launches, strict=True)
+    ]
 
 
-def pointers(problem: Problem, dtypes: Sequence[torch.dtype]) -> tuple[Pointer, ...]:
-    return tuple(zip((*dtypes, torch.int64), (operand.aligned for operand in problem.operands), strict=False))
-
-
-def build(tile: Tile, numbers: int, operands: Sequence[Pointer], target: Any = None) -> Any:
-    """Compiles for the current GPU, or for a given target.
-
-    Calling the kernel would compile it too, but once more for each integer that is 1 or a multiple of 16.
-    """
+def build(tile: Tile, numbers: int, operands: Pointers, target: Any) -> Any:
+    """Calling the kernel would compile it too, but once more for each integer that is 1 or a multiple of 16."""
     import triton
 
     types = ["*" + _TRITON_TYPES[dtype] for dtype, _ in operands] + ["constexpr"]
     signature: dict[str, Any] = dict(zip(("src", "dst", "indices"), types, strict=False))
     constants: dict[str, Any] = {"TILE": tile} if len(operands) > 2 else {"indices": None, "TILE": tile}
-    signature.update(numbers=("i64" if tile.wide else "i32",) * numbers, TILE="constexpr")
+    signature.update(numbers=("i64" if tile.wide or tile.paired else "i32",) * numbers, TILE="constexpr")
     alignment = {(i,): [["tt.divisibility", VECTOR_BYTES]] for i, (_, aligned) in enumerate(operands) if aligned}
     source = triton.compiler.ASTSource(_function(tile), signature, constants, alignment)
     return triton.compile(source, target, {"num_warps": tile.warps, "sanitize_overflow": False})
 
 
 @functools.lru_cache(maxsize=2048)
-def _loaded(tile: Tile, numbers: int, operands: tuple[Pointer, ...], device: int) -> Any:
-    """The kernel, loaded on the current device, or the reason why there is none."""
+def _loaded(sources: tuple[Source, ...], device: int) -> list[Any] | str:
+    """The kernels, loaded on the current device, or the reason why there are none."""
     global _warned
     try:
-        compiled = build(tile, numbers, operands)
-        compiled[1, 1, 1]  # builds Triton's launcher and loads the binary, either of which can fail
+        built = _built_together(sources)
+        for compiled in built.values():
+            compiled[1, 1, 1]  # builds Triton's launcher and loads the binary, either of which can fail
     except Exception as error:
         if "out of memory" in str(error):  # passes, so it must not be remembered
             raise torch.OutOfMemoryError(f"CUDA out of memory while loading a pooling kernel: {error}") from error
@@ -74,7 +76,19 @@ def _loaded(tile: Tile, numbers: int, operands: tuple[Pointer, ...], device: int
             message = f"flagpool could not compile a kernel, and hands such calls back to PyTorch: {error!r}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         return f"the kernel did not compile ({type(error).__name__})"
-    return compiled
+    return [built[source] for source in sources]
+
+
+def _built_together(sources: Sequence[Source]) -> dict[Source, Any]:
+    """Half of compiling runs outside the GIL, so the passes of a call need not wait for one another."""
+    import triton
+
+    target = triton.runtime.driver.active.get_current_target()  # a new thread would ask the first GPU
+    first, *others = dict.fromkeys(sources)
+    # Triton swaps the warning filters as it works, which threads would leave in disorder.
+    with warnings.catch_warnings(), ThreadPoolExecutor() as pool:
+        futures = {source: pool.submit(build, *source, target) for source in others}
+        return {first: build(*first, target), **{source: future.result() for source, future in futures.items()}}
 
 
 def _interpret(launch: Launch, src: Tensor, dst: Tensor, indices: Tensor | None) -> None:

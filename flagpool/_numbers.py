@@ -1,5 +1,6 @@
 """Sorts a launch's integers into those that are compiled in and those that are passed."""
 
+from array import array
 from collections.abc import Iterable
 
 from flagpool._geometry import Windows, ceil_div, untouched
@@ -16,9 +17,10 @@ class Numbers:
         self.wide = wide
         self._values: list[int] = []
 
-    def padded(self) -> tuple[int, ...]:
+    def arguments(self, paired: bool) -> tuple[int, ...]:
         # Triton builds a launcher in C for each length of argument list, so keep to a few lengths.
-        return (*self._values, *[0] * (-len(self._values) % 8))
+        values = self._values + [0] * (-len(self._values) % 8)
+        return tuple(array("q", array("i", values).tobytes()) if paired else values)
 
     def slots(self, entries: Iterable[tuple[int, int]]) -> Slots:
         """Each entry is a value and its unit. Units are how the compiler learns that an access is aligned."""
@@ -39,12 +41,18 @@ class Numbers:
         """None stands for a divisor that the kernel has no use for."""
         return self.slots((number, PASSED if value else COMPILED_IN) for number in self._division(value or 1))
 
-    def windows(self, windows: Windows | None, varies: bool, unit: int = PASSED) -> Slots:
+    def windows(self, windows: Windows | None, varies: bool, irregular: bool, unit: int = PASSED) -> Slots:
         """None stands for an untouched axis whose end no load can pass."""
         w = windows or untouched(INT32_LIMIT - 1)
-        pattern = (w.step, w.first, w.last, *self._division(w.scale))
-        source = (w.source, unit if windows else COMPILED_IN)
-        return self.slots([source, *((number, PASSED if varies and windows else COMPILED_IN) for number in pattern)])
+        pattern = PASSED if varies and windows else COMPILED_IN
+        scale = pattern if w.scale > 1 or irregular else COMPILED_IN  # an irregular scale is 1 only by chance
+        return self.slots(
+            [
+                (w.source, unit if windows else COMPILED_IN),
+                *((number, pattern) for number in (w.step, w.first, w.last)),
+                *((number, scale) for number in self._division(w.scale)),
+            ]
+        )
 
     def _division(self, value: int) -> tuple[int, int, int]:
         """A divisor, with the multiplier and shift that divide any 31-bit number by it."""

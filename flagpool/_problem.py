@@ -52,13 +52,17 @@ class Problem(NamedTuple):
         return math.prod(axis.windows.source for axis in self.axes)
 
     @property
+    def is_sum(self) -> bool:
+        return self.reduction in ("mean", "spread")
+
+    @property
     def window_cells(self) -> int:
         """No window has more cells than this."""
         return math.prod(axis.windows.taps for axis in self.axes)
 
     @property
     def pooled(self) -> list[int]:
-        return [a for a, axis in enumerate(self.axes) if not axis.windows.is_untouched or axis.counts]
+        return [a for a, axis in enumerate(self.axes) if not axis.windows.is_untouched]
 
     @property
     def written(self) -> tuple[int, ...]:
@@ -99,7 +103,7 @@ def simplified(problem: Problem) -> Problem:
             axes.append(axis)
     if problem.reduction == "spread" and not any(axis.counts for axis in axes):
         problem = problem._replace(reduction="mean")  # one divisor can as well come last
-    if all(axis.windows.is_untouched for axis in axes):
+    if all(axis.windows.is_untouched and not axis.counts for axis in axes):
         problem = problem._replace(irregular=False)
     return problem._replace(axes=tuple(axes) or (Axis(untouched(1), Strides(0, 0)),), divisor=divisor)
 

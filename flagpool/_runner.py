@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import marshal
 import threading
 import warnings
@@ -58,7 +59,9 @@ def runner(operator: Operator, keep_layout: bool, hand_back: Callable[..., Any])
 
     def run_forward(image: Tensor, *options: Any, **outs: Tensor) -> Results:
         """A short cut for the commonest call, where each microsecond is a tenth of PyTorch's own cost."""
-        plan = plans.get((marshal.dumps(options, 2), _signature(image)))
+        alignment = image.data_ptr() % VECTOR_BYTES  # `_key`, written out
+        key = marshal.dumps(options, 2), image.size(), image.stride(), image.dtype, image.get_device(), alignment
+        plan = plans.get(key)
         if plan is None or outs:
             return run(image, *options, **outs)
         results = plan(image, None, ())
@@ -69,13 +72,11 @@ def runner(operator: Operator, keep_layout: bool, hand_back: Callable[..., Any])
 
 
 def _key(options: tuple[Any, ...], *tensors: Tensor) -> tuple[Any, ...]:
-    # Marshalling is the quickest way to make nested lists of integers hashable.
-    return marshal.dumps(options, 2), *map(_signature, tensors)
-
-
-def _signature(tensor: Tensor) -> tuple[Any, ...]:
-    """All that a plan assumes about a tensor."""
-    return tensor.size(), tensor.stride(), tensor.dtype, tensor.get_device(), tensor.data_ptr() % VECTOR_BYTES
+    """All that a plan assumes. Marshalling is the quickest way to make nested lists of integers hashable."""
+    key: tuple[Any, ...] = (marshal.dumps(options, 2),)
+    for tensor in tensors:
+        key += tensor.size(), tensor.stride(), tensor.dtype, tensor.get_device(), tensor.data_ptr() % VECTOR_BYTES
+    return key
 
 
 def _planned(
@@ -119,10 +120,11 @@ def _chained(call: Call, device: torch.device) -> _internals.Kernel:
     steps, dtype = _planner.plan(call.problem), call.results[0].dtype
     between = torch.promote_types(dtype, torch.float32)
     dtypes = [dtype, *[between] * (len(steps) - 1), dtype]
-    *earlier, last = [
-        _launch.kernel(problem, tiled(problem, choice), dtypes[i : i + 2], device)
-        for i, (problem, choice) in enumerate(steps)
+    pointers = [
+        tuple(zip((src, dst, torch.int64), (operand.aligned for operand in problem.operands), strict=False))
+        for (problem, _), (src, dst) in zip(steps, itertools.pairwise(dtypes), strict=True)
     ]
+    *earlier, last = _launch.kernels([tiled(*step) for step in steps], pointers, device)
     if not earlier:
         return last
     empty, sizes = _allocator(device), [problem.outputs for problem, _ in steps]

@@ -22,6 +22,7 @@ class Choice(NamedTuple):
     warps: int = 4
     pack: bool = False  # neighbouring threads pool their results into vector stores
     run: int = 0  # positions that a thread walks along the first pooled axis; 0 does not walk
+    paired: bool = False  # two numbers to an argument, which spares the host and costs the GPU
 
 
 class Launch(NamedTuple):
@@ -72,6 +73,7 @@ class _Tiling:
         tile = Tile(
             reduction=problem.reduction,
             wide=numbers.wide,
+            paired=choice.paired and not numbers.wide,
             blocks=choice.rows // self.lanes,
             height=choice.rows * (1 if choice.neighbours else choice.planes),
             width=choice.planes if choice.neighbours else 1,
@@ -101,7 +103,7 @@ class _Tiling:
             indices=strides[INDICES] if len(strides) > INDICES else Slots((), ()),
             places=numbers.strides((axis.strides.place for axis in problem.axes), [PASSED] * len(self.axes)),
         )
-        return Launch(tile, numbers.padded(), ceil_div(threads * self.lanes, choice.rows) * runs)
+        return Launch(tile, numbers.arguments(tile.paired), ceil_div(threads * self.lanes, choice.rows) * runs)
 
     def _axis(self, numbers: Numbers, a: int) -> TileAxis:
         axis, cut, r = self.problem.axes[a], self.cuts[a], self.reaches[a]
@@ -113,8 +115,8 @@ class _Tiling:
             span=r.span * self.loops,
             dilation=axis.windows.dilation,
             counted=axis.counts is not None,
-            windows=numbers.windows(windows, cut.taps > 0, self._size_unit(a)),
-            counts=numbers.windows(axis.counts, cut.taps > 0),
+            windows=numbers.windows(windows, cut.taps > 0, self.problem.irregular, self._size_unit(a)),
+            counts=numbers.windows(axis.counts, cut.taps > 0 or self.plain[a], self.problem.irregular),
             blocks=numbers.divisor(self.blocks[a] if a > 0 or a in (self.walk_axis, self.choice.plane_axis) else None),
             turns=numbers.divisor(self.turns[a] if r.span and self.loops else None),
         )

@@ -123,13 +123,15 @@ def planning_only(busy=False, wide=False):
     """Takes CPU tensors and launches nothing. Yields the arguments of `_launch.build` for each kernel."""
     kernels = []
 
-    def noted(problem, launch, dtypes, device):
-        kernels.append((launch.tile, len(launch.numbers), _launch.pointers(problem, dtypes)))
-        return lambda src, dst, indices: None
+    def noted(launches, operands, device):
+        kernels.extend(
+            (launch.tile, len(launch.numbers), pointers) for launch, pointers in zip(launches, operands, strict=True)
+        )
+        return [lambda src, dst, indices: None] * len(launches)
 
     with (
         instrumented(busy, wide, guarded=False),
-        mock.patch.object(_launch, "kernel", noted),
+        mock.patch.object(_launch, "kernels", noted),
         mock.patch.object(_environment, "device_type", return_value="cpu"),
     ):
         yield kernels

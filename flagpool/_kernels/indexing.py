@@ -18,6 +18,15 @@ def static(part: Any) -> Any:
 
 
 @device_function
+def unpaired(words: tl.tuple) -> tl.tuple:
+    numbers = []
+    for i in tl.static_range(len(words)):
+        word = tl.cast(words[i], tl.int64)
+        numbers += [word.to(tl.int32), (word >> 32).to(tl.int32)]
+    return numbers
+
+
+@device_function
 def fetch(numbers: tl.tuple, SLOTS: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
     """The integers that some slots stand for. The constants among them fold away."""
     INTEGER: tl.constexpr = tl.int64 if WIDE else tl.int32
@@ -42,14 +51,18 @@ def divide(number: tl.tensor, divisor: tl.tensor, multiplier: tl.tensor, shift: 
 
 
 @device_function
-def window(position: tl.tensor, windows: tl.tuple, DILATION: tl.constexpr) -> tl.tuple:
+def window(
+    position: tl.tensor, numbers: tl.tuple, SLOTS: tl.constexpr, DILATION: tl.constexpr, WIDE: tl.constexpr
+) -> tl.tuple:
     """The first cell of a window that is inside the source, and where the window or the source ends."""
-    source, step, first, last, scale, multiplier, shift = windows
-    start = position * step + first
+    source, step, first, last, scale, multiplier, shift = fetch(numbers, SLOTS, WIDE)
+    start, stop = position * step + first, position * step + last
     if DILATION > 1:
         start += (tl.maximum(-start, 0) + DILATION - 1) // DILATION * DILATION
-    start, _ = divide(tl.maximum(start, 0), scale, multiplier, shift)
-    stop, _ = divide(tl.maximum(position * step + last, 0), scale, multiplier, shift)
+    start, stop = tl.maximum(start, 0), tl.maximum(stop, 0)
+    if SLOTS.indices[4] >= 0 or SLOTS.factors[4] > 1:  # a scale of 1 would fold away too, but only late and slowly
+        start, _ = divide(start, scale, multiplier, shift)
+        stop, _ = divide(stop, scale, multiplier, shift)
     return start, tl.minimum(stop, source)
 
 
@@ -87,12 +100,13 @@ def bounds(positions: tl.tuple, lane: tl.tensor, numbers: tl.tuple, TILE: tl.con
     """Along each axis, the cell from which a thread's loads are counted, and the cell at which they stop."""
     origins, limits = [], []
     for a in tl.static_range(len(positions) - 1, -1, -1):
-        windows = fetch(numbers, static(TILE.axes[a].windows), TILE.wide)
         if TILE.axes[a].step > 0:
-            origin, limit = positions[a] // TILE.axes[a].block * TILE.axes[a].step, windows[0]
+            origin = positions[a] // TILE.axes[a].block * TILE.axes[a].step
+            limit = fetch(numbers, static(TILE.axes[a].windows), TILE.wide)[0]
         else:
-            origin, _ = window(positions[a], windows, TILE.axes[a].dilation)
-            _, limit = window(positions[a] + (TILE.axes[a].block - 1), windows, TILE.axes[a].dilation)
+            last = positions[a] + (TILE.axes[a].block - 1)
+            origin, _ = window(positions[a], numbers, static(TILE.axes[a].windows), TILE.axes[a].dilation, TILE.wide)
+            _, limit = window(last, numbers, static(TILE.axes[a].windows), TILE.axes[a].dilation, TILE.wide)
             if a == len(positions) - 1 and TILE.vector > 1:
                 # The division is exact. It lets the compiler see that the vector is aligned.
                 origin = (origin // TILE.vector + lane % TILE.axes[a].lanes) * TILE.vector
@@ -127,20 +141,17 @@ def spread_over(corner: tl.tensor, strides: tl.tuple, GRID: tl.constexpr) -> tl.
 
 @device_function
 def masks(live: tl.tensor, origins: tl.tuple, limits: tl.tuple, GRID: tl.constexpr) -> tl.tuple:
-    """Whether each point of a grid is inside [0, limit) along every checked axis. Origins are not negative."""
+    """Whether each point of a grid is inside [0, limit) along every checked axis."""
+    UNSIGNED: tl.constexpr = tl.uint64 if origins[0].dtype == tl.int64 else tl.uint32  # negative cells are then huge
     points = [live]
     for a in tl.static_range(len(origins)):
         inside, grown = [], []
-        for i in tl.static_range(len(GRID.offsets[a])):
-            if not GRID.checked[a]:
-                inside += [live]
-            elif GRID.offsets[a][i] < 0:
-                cell = origins[a] + GRID.offsets[a][i]
-                inside += [(cell >= 0) & (cell < limits[a])]
-            else:
-                inside += [origins[a] + GRID.offsets[a][i] < limits[a]]
+        if GRID.checked[a]:
+            limit = limits[a].to(UNSIGNED)
+            for i in tl.static_range(len(GRID.offsets[a])):
+                inside += [(origins[a] + GRID.offsets[a][i]).to(UNSIGNED) < limit]
         for i in tl.static_range(len(points)):
-            grown += [points[i] & mask for mask in inside]
+            grown += [points[i] & mask for mask in inside] if GRID.checked[a] else [points[i]] * len(GRID.offsets[a])
         points = grown
     return points
 
@@ -159,9 +170,9 @@ def counts(
     for a in tl.static_range(len(corner)):
         grown = []
         if TILE.axes[a].counted:
-            windows, factors = fetch(numbers, static(TILE.axes[a].counts), TILE.wide), []
+            factors = []
             for i in tl.static_range(len(GRID.offsets[a])):
-                start, stop = window(corner[a] + GRID.offsets[a][i], windows, 1)
+                start, stop = window(corner[a] + GRID.offsets[a][i], numbers, static(TILE.axes[a].counts), 1, TILE.wide)
                 count = tl.maximum(stop - start, 1).to(divisor.dtype)  # a masked-off window may be empty
                 factors += [1 / count if INVERSE else count]
             for i in tl.static_range(len(points)):

@@ -66,9 +66,9 @@ def without_padding(
     places = fetch(numbers, static(TILE.places), TILE.wide)
     firsts = [places[0] * 0]
     for a in tl.static_range(len(positions)):
-        windows, starts, grown = fetch(numbers, static(TILE.axes[a].windows), TILE.wide), [], []
+        starts, grown = [], []
         for i in tl.static_range(len(TILE.block.offsets[a])):
-            start, _ = window(positions[a] + i, windows, TILE.axes[a].dilation)
+            start, _ = window(positions[a] + i, numbers, static(TILE.axes[a].windows), TILE.axes[a].dilation, TILE.wide)
             starts += [start * places[a]]
         for i in tl.static_range(len(firsts)):
             grown += [firsts[i] + along for along in starts]

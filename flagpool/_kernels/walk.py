@@ -21,7 +21,6 @@ def walk(src: tl.tensor, dst: tl.tensor, indices: tl.tensor, numbers: tl.tuple, 
     first = program * TILE.blocks
     positions = locate(first, tl.arange(0, TILE.height), threads, numbers, TILE.width == 1, TILE)
     origins, limits = bounds(positions, threads * 0, numbers, TILE)
-    windows = fetch(numbers, static(TILE.axes[DEPTH].windows), TILE.wide)
     strides = fetch(numbers, static(TILE.dst), TILE.wide)
 
     kept = zeros(src, TILE.walk_taps * TILE.results, TILE)
@@ -29,7 +28,7 @@ def walk(src: tl.tensor, dst: tl.tensor, indices: tl.tensor, numbers: tl.tuple, 
     end = tl.minimum(position + run, fetch(numbers, static(TILE.sizes), TILE.wide)[DEPTH])
     depth = position * 0
     while position < end:
-        start, stop = window(position, windows, 1)
+        start, stop = window(position, numbers, static(TILE.axes[DEPTH].windows), 1, TILE.wide)
         depth = tl.maximum(depth, start)
         while depth < stop:
             kept = _pushed(kept, sums(src, divisor, _replaced(origins, DEPTH, depth), limits, numbers, TILE))

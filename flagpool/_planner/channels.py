@@ -43,12 +43,14 @@ def across_channels(problem: Problem, channels: int) -> tuple[Problem, Choice]:
     # A tile is a cache line of channels, or half of one, by positions that share sectors of dst or halos of src.
     has_full_vectors = vector * problem.operands[SRC].itemsize == VECTOR_BYTES
     width = LINE_BYTES // problem.operands[SRC].itemsize // (1 if transposes and has_full_vectors else 2)
+    pack = transposes and lanes == 1 and problem.outputs * 2 > problem.inputs
+    if pack and rereads > 4 and not has_full_vectors:
+        width //= 2  # more positions, for longer stores
     planes = max(min(power_of_two(axis.windows.size), width, 16 * WARP * vector // lanes), vector, 2)
     warps = 4
     if draft.is_large and lanes == 1:
         warps = 8 if rereads == 1 else 16 if has_wide_halo and draft.turns > 1 else 4
     warps = max(warps, lanes * planes // vector // WARP)
-    pack = transposes and lanes == 1 and problem.outputs * 2 > problem.inputs
     choice = Choice(cuts, 1, channels, planes, True, warps * WARP * vector // planes * repeats, warps, pack, draft.run)
     if channels < len(problem.axes) - 1 or lanes > 1 or not problem.pooled:
         return problem, choice
@@ -62,8 +64,8 @@ def _vector(draft: Draft, channels: int, rereads: float, transposes: bool) -> in
     """The channels in one thread. A full vector is best until registers or threads run short."""
     problem = draft.problem
     full = problem.vector(SRC if problem.axes[channels].strides.src == 1 else DST, channels)
-    if not draft.is_sum and rereads > 1:
+    if not problem.is_sum and rereads > 1:
         return min(full, 2 if rereads >= 20 else 4)  # every cell has an index too
     if problem.window_cells > 27 or problem.outputs < busy(2 * full) or (rereads > 4 and not transposes):
         return min(full, max(8 // problem.operands[SRC].itemsize, 2))
-    return full
+    return min(full, 4) if rereads > 4 and problem.window_cells > 8 else full

@@ -9,14 +9,14 @@ from flagpool._reach import Cut, Reach, reaches, turns
 
 _BUSY_THREADS = 2**15
 WARP = 32
-LINE_BYTES = 128
+LINE_BYTES, _SECTOR_BYTES = 128, 32
 _SHORTEST_RUN, _LONGEST_RUN = 4, 16
 MAX_PERIOD = 8  # positions after which a pattern of windows repeats, if it is to be compiled in
 
 # What a kernel may unroll and still compile in a few seconds.
 MAX_LOADS = 48
 MAX_LENGTH = 32  # of a window along one axis
-_MAX_WORK = {"mean": 28_000, "spread": 28_000, "max": 18_000, "route": 9_000}  # accesses times operations
+_MAX_WORK = {"mean": 25_000, "spread": 25_000, "max": 12_500, "route": 8_000}  # accesses times operations
 
 
 class Draft:
@@ -31,7 +31,7 @@ class Draft:
         self.run = 0
         self.is_large = is_large(problem)
         self.expands = problem.outputs > 1.5 * problem.inputs
-        self.is_sum = problem.reduction in ("mean", "spread")
+        self.is_stencil = not problem.irregular and any(w.overlap for w in self.windows)
 
     @property
     def reaches(self) -> tuple[Reach, ...]:
@@ -70,7 +70,7 @@ class Draft:
         work = (self.loads + stores) * (terms + 2 * math.prod(cells) + 5 * self.results)
         if any(cut.taps > 1 for cut in self.cuts):
             work += work // 2  # a loop, and the lanes that may join it
-        registers = (64 if self.row is None else 32) if self.expands else 32 if self.is_sum else 16
+        registers = (64 if self.row is None else 32) if self.expands else 32 if self.problem.is_sum else 16
         return self.loads <= max_loads and work <= _MAX_WORK[reduction] and self.results * self.planes <= registers
 
     def try_cuts(self, a: int, cuts: Iterable[Cut], max_loads: int = MAX_LOADS) -> bool:
@@ -85,28 +85,29 @@ class Draft:
 
     def cut_outer_axes(self) -> None:
         """Unrolls what is affordable, from the inside out, and loops over the rest."""
-        overlaps = any(w.overlap for w in self.windows) and not self.problem.irregular
         for a in reversed(self.outer):
             w, options = self.windows[a], []
             is_worth_unrolling = not self.problem.irregular and (w.overlap or w.taps <= 8)
             if is_worth_unrolling and can_unroll(w) and self.may_block(a, w.scale):
                 options.append(Cut(w.scale))
             options += [Cut(n, w.extent(n)) for n in (8, 4, 2) if self.shares_loads(a, n) and w.extent(n) <= 2]
-            options += [Cut(1, taps) for taps in (w.taps, 8, 4, 2) if taps <= min(w.taps, 8)]
-            self.try_cuts(a, options, MAX_LOADS if overlaps else 32)
+            if w.slides and a == self.outer[0] and len(self.problem.pooled) == 3 and self.is_large:
+                options.append(Cut(1, 1))  # leaves the budget to blocks on the other axes, which share their loads
+            options += [Cut(1, ceil_div(w.taps, ceil_div(w.taps, most))) for most in (8, 4, 2)]  # in equal turns
+            self.try_cuts(a, options, MAX_LOADS if self.is_stencil else 32)
 
     def may_block(self, a: int, block: int) -> bool:
         """Whether a thread may take several positions of an outer axis. It must not scatter a warp's stores."""
-        w = self.windows[a]
-        if (
-            block == 1
-            or self.row is None
-            or not self.expands
-            or (self.problem.reduction == "route" and (w.overlap or w.scale > 2))
-        ):
+        w, pitch = self.windows[a], self.pitch(a)
+        if block == 1 or self.row is None or not self.expands:
             return True
+        if self.problem.reduction == "route" and (w.overlap or w.scale > 2):
+            return True
+        row, has_planes = self.cuts[self.row], self.windows[0].is_untouched and self.windows[0].size >= 16
+        if self.problem.is_sum and row == Cut(1, 1) and w.scale == 2 and pitch % _SECTOR_BYTES and has_planes:
+            return False  # so little is shared that packed stores are worth more
         is_depth = a == self.outer[0] and len(self.problem.pooled) == 3
-        return is_depth or self.pitch(a) >= 16 * LINE_BYTES or (w.overlap and self.cuts[self.row].block > 1)
+        return is_depth or pitch >= 16 * LINE_BYTES or (w.overlap and row.block > 1)
 
     def shares_loads(self, a: int, block: int) -> bool:
         """Whether a block of run-time windows can make do with one set of loads."""
@@ -151,11 +152,15 @@ class Draft:
         w = self.windows[a]
         if self.problem.reduction == "route" and self.row is not None and self.cuts[self.row].taps:
             return 8  # with rows that take no vectors, only this axis can share the costly loads of indices
+        if w.step > 2 and w.taps < 2 * w.step and self.row is not None:
+            return 1  # too little is shared to pay for the registers
         if w.step > 1 or (w.scale > 1 and self.row is not None):
             # Strided windows share little, so one doubling takes most of the gain.
             return 2 * w.scale if all(self.cuts[b].block <= self.windows[b].scale for b in self.outer) else 1
-        longest = 2 if self.lanes > 1 else 8 if w.taps > 4 and growing == 1 and self.is_sum else 4
-        if not self.is_sum or self.problem.outputs * 2 < self.problem.inputs:
+        longest = (
+            2 if self.lanes > 1 else 8 if w.taps > 4 and growing == 1 and not self.run and self.problem.is_sum else 4
+        )
+        if not self.problem.is_sum or self.problem.outputs * 2 < self.problem.inputs:
             return longest
         # Where stores are half the traffic, a block must not scatter them.
         if self.row is None:
@@ -172,7 +177,7 @@ class Draft:
     def try_walk(self) -> bool:
         """The walk has no loop over the other axes' windows, and no lanes."""
         self.run = _SHORTEST_RUN
-        if not self.is_sum or self.turns > 1 or self.lanes > 1 or len(self.cuts) == 1:
+        if not self.problem.is_sum or self.turns > 1 or self.lanes > 1 or len(self.cuts) == 1:
             self.run = 0
             return False
         self.cuts[self.outer[0]] = Cut(1, 1)
@@ -180,8 +185,13 @@ class Draft:
 
     def lengthen_walk(self) -> None:
         """A longer run rereads fewer depths, but leaves fewer threads."""
-        while 0 < self.run < _LONGEST_RUN and self.threads >= busy(3):
+        if not self.run:
+            return
+        depth = self.windows[self.outer[0]]
+        longest = _LONGEST_RUN // 2 if self.problem.irregular and self.loads > 4 else _LONGEST_RUN
+        while self.run < longest and self.threads >= busy(4 if self.problem.irregular else 3):
             self.run *= 2
+        self.run = ceil_div(depth.size, max(round(depth.size / self.run), 1))  # equal runs, with no stub at the end
 
     def unroll_a_period(self, outermost: bool) -> bool:
         """Compiles in an irregular outer axis whose windows soon repeat, as those of a resize by 8/3 do."""
@@ -203,7 +213,11 @@ class Draft:
         indices = {"route": cells, "max": results}.get(problem.reduction, 0)
         moved = (cells * src + results * dst + indices * 8) * self.planes
         wanted = (160 if problem.reduction == "spread" else 64) / moved  # a divisor for each cell is dear
-        most = min(16, 96 // self.loads if self.loads <= 20 else 1, 64 // (results * self.planes))
+        most = min(
+            4 if self.is_stencil and problem.is_sum and results > 2 else 16,
+            96 // self.loads if self.loads <= 20 else 1,
+            64 // (results * self.planes),
+        )
         return min(power_of_two(math.ceil(wanted)), power_of_two(most + 1) // 2 or 1)
 
 

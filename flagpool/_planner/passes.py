@@ -7,7 +7,7 @@ import math
 
 from flagpool._geometry import Windows, ceil_div, dense_strides, untouched, whole
 from flagpool._planner.draft import MAX_LENGTH, is_large
-from flagpool._problem import SRC, Axis, Operand, Problem, simplified
+from flagpool._problem import DST, SRC, Axis, Operand, Problem, simplified
 
 _FEW_OUTPUTS = 128  # a window is shared within one program at most, and a large GPU runs more programs than this
 _CHUNK = 8192  # cells that keep a program busy
@@ -16,7 +16,7 @@ Halves = dict[int, tuple[Windows, Windows]]  # by axis: the windows of a first p
 
 
 def passes(problem: Problem) -> list[Problem]:
-    if problem.reduction not in ("mean", "spread"):
+    if not problem.is_sum:
         return [problem]
     if _is_transposed(problem):
         return [part for half in _transposed_afterwards(problem) for part in passes(half)]
@@ -41,13 +41,34 @@ def _transposed_afterwards(problem: Problem) -> list[Problem]:
 
 
 def _by_axes(problem: Problem) -> Halves:
-    """Wide overlapping windows cost the sum of their sides in passes, against their product in one."""
-    rereads = {a: problem.axes[a].windows.rereads for a in problem.pooled}
-    wide = [a for a, times in rereads.items() if times > 1.5]
-    # A walk reads each depth once, so it stands up to more than a stencil that reads it again for each block.
-    if problem.irregular or len(wide) < 2 or math.prod(rereads.values()) <= (125 if len(wide) > 2 else 81):
+    """Overlapping windows cost the sum of their sides in passes, against their product in one."""
+    windows = {a: problem.axes[a].windows for a in problem.pooled}
+    if problem.irregular or len(windows) < 2:
         return {}
-    return _postponed(problem, wide[0])
+    depth, *_, row = windows
+    wide = [a for a, w in windows.items() if w.rereads > 1.5]
+    if len(wide) > 1 and math.prod(w.rereads for w in windows.values()) > _most_rereads(problem, len(wide)):
+        # A pass along the depth transposes channels best. Otherwise the row goes first, while it has src's vectors.
+        return _postponed(problem, wide[1:] if problem.axes[row].strides.src > 1 else wide[:1])
+    if not is_large(problem):
+        return {}
+    w, is_deep = windows[row], len(windows) == 3 and windows[depth].overlap
+    # Strides leave one of two passes so little to do that they beat a loop over large windows.
+    if is_deep and w.step > 1 and problem.window_cells > 64:
+        return _postponed(problem, [depth])
+    # The backward of a classifier head gives each thread a whole row, whose stores scatter unless they are one vector.
+    scatters = w.covers_most and w.size > max(w.source, problem.vector(DST, row)) and row == len(problem.axes) - 1
+    if scatters or (is_deep and w.scale > 1 and problem.window_cells >= 64):
+        return _postponed(problem, problem.pooled[:-1])
+    return {}
+
+
+def _most_rereads(problem: Problem, axes: int) -> int:
+    """The most that one kernel can unroll. A walk reads each depth once, and vectors bring more cells to a load."""
+    vector = problem.vector(SRC, problem.pooled[-1])
+    if vector == 1:
+        return 64 if axes > 2 else 25
+    return 125 if axes > 2 else 64
 
 
 def _by_factors(problem: Problem) -> Halves:
@@ -73,14 +94,14 @@ def _by_chunks(problem: Problem) -> Halves:
         return {}
     long = [a for a in problem.pooled if problem.axes[a].windows.taps > 1]
     if len(long) > 1:
-        return _postponed(problem, long[0])
+        return _postponed(problem, long[:1])
     w, chunk = problem.axes[long[0]].windows, _CHUNK // (1 << (together - 1).bit_length())
     pieces = ceil_div(w.source, chunk)
     return {long[0]: (Windows(pieces, w.source, chunk, 0, chunk), whole(pieces))} if w.is_whole else {}
 
 
-def _postponed(problem: Problem, a: int) -> Halves:
-    return {a: (untouched(problem.axes[a].windows.source), problem.axes[a].windows)}
+def _postponed(problem: Problem, axes: list[int]) -> Halves:
+    return {a: (untouched(problem.axes[a].windows.source), problem.axes[a].windows) for a in axes}
 
 
 def _split(problem: Problem, halves: Halves) -> list[Problem]:
@@ -90,7 +111,7 @@ def _split(problem: Problem, halves: Halves) -> list[Problem]:
     for a, (axis, (first, second)) in enumerate(zip(problem.axes, pairs, strict=True)):
         between = math.prod(inner.size for inner, _ in pairs[a + 1 :])
         # Counts belong to the forward's outputs: the last positions of a mean, the first cells of a spread.
-        counts_first = a not in halves or (problem.reduction == "spread" and not first.is_untouched)
+        counts_first = a not in halves or problem.reduction == "spread"
         firsts.append(Axis(first, axis.strides._replace(dst=between), axis.counts if counts_first else None))
         seconds.append(Axis(second, axis.strides._replace(src=between), None if counts_first else axis.counts))
     return _chained(problem, firsts, seconds)

@@ -3,42 +3,84 @@
 import math
 
 from flagpool._geometry import ceil_div
-from flagpool._planner.draft import MAX_LOADS, MAX_PERIOD, WARP, Draft, busy, can_unroll, has_one_window, power_of_two
+from flagpool._planner.bins import SMALL, cut_bins
+from flagpool._planner.draft import (
+    MAX_LOADS,
+    MAX_PERIOD,
+    WARP,
+    Draft,
+    busy,
+    can_unroll,
+    has_one_window,
+    power_of_two,
+)
 from flagpool._problem import DST, INDICES, SRC, VECTOR_BYTES, Problem
 from flagpool._reach import Cut
 from flagpool._tiling import Choice
 
 
 def along_rows(problem: Problem) -> Choice:
-    draft, row = Draft(problem, along_rows=True), len(problem.axes) - 1
-    if problem.irregular:
-        repeats = _irregular(draft, row)
-    else:
-        if row in problem.pooled and not _unroll_row(draft, row):
-            _loop_over_row(draft, row)
-        draft.cut_outer_axes()
-        draft.add_lanes(most=512)
-        draft.share_overlap()
-        repeats = 1 if draft.run else draft.repeats()
+    draft = Draft(problem, along_rows=True)
+    row = len(problem.axes) - 1
+    repeats = _cut_uneven(draft, row) if problem.irregular else _cut_even(draft, row)
 
-    plane_axis = next((a for a in range(len(problem.axes)) if a not in problem.pooled), -1)
-    draft.planes = _fitted(draft, repeats, draft.windows[plane_axis].size) if plane_axis >= 0 else 1
+    untouched = [a for a in range(len(problem.axes)) if a not in problem.pooled]
+    plane_axis = max(untouched, key=lambda a: (a != row, draft.windows[a].size), default=-1)
+    planes = _planes(draft, repeats, draft.windows[plane_axis].size if untouched else 1)
+    blocks = _blocks(draft, repeats) if planes == 1 else 1
+    draft.planes = planes * blocks
     draft.lengthen_walk()
-    rows = max(draft.lanes, 4 * WARP)
-    pack = draft.lanes == draft.results == 1 and draft.planes >= 4 and problem.outputs * 2 > problem.inputs
-    return Choice(tuple(draft.cuts), draft.vector, plane_axis, draft.planes, False, rows, rows // WARP, pack, draft.run)
+
+    pack = draft.lanes == draft.results == 1 and planes >= 4 and problem.outputs * 2 > problem.inputs
+    if draft.loads == 1 and any(axis.counts for axis in problem.axes) and not draft.run:
+        pack = False  # Triton would pack the lone load instead, and then work out each element's count by itself
+    cuts, threads = tuple(draft.cuts), max(draft.lanes, 4 * WARP)
+    return Choice(cuts, draft.vector, plane_axis, planes, False, threads * blocks, threads // WARP, pack, draft.run)
 
 
-def _fitted(draft: Draft, repeats: int, planes: int) -> int:
+def _cut_even(draft: Draft, row: int) -> int:
+    """Returns the repeats that suit."""
+    if row in draft.problem.pooled and not _unroll_row(draft, row):
+        _loop_over_row(draft, row)
+    draft.cut_outer_axes()
+    draft.add_lanes(most=512)
+    draft.share_overlap()
+    if not draft.run:
+        return draft.repeats()
+    if draft.results == 1 and draft.expands:
+        return 8
+    return 2 if draft.problem.reduction == "spread" and draft.results <= 4 else 1
+
+
+def _cut_uneven(draft: Draft, row: int) -> int:
+    """Compiles the row in if its windows repeat after whole vectors. Returns the repeats that suit."""
+    problem, w = draft.problem, draft.windows[row]
+    is_periodic = row in problem.pooled and 1 < w.scale <= MAX_PERIOD and 1 < w.step <= MAX_PERIOD
+    in_vectors = math.gcd(_load_vector(problem, row), w.step) >= 4 or problem.vector(DST, row) == w.scale >= 4
+    needs_no_lanes = all(draft.windows[a].taps <= SMALL for a in draft.outer)
+    if is_periodic and in_vectors and needs_no_lanes and _unroll_row(draft, row):
+        return cut_bins(draft, draft.outer)
+    draft.vector = 1
+    return cut_bins(draft, problem.pooled)
+
+
+def _planes(draft: Draft, repeats: int, available: int) -> int:
     """A thread repeats its block in planes far apart, as far as there are planes and threads to spare."""
-    irregular = draft.problem.irregular
-    on_the_menu = irregular and draft.results == 1
+    on_the_menu = draft.problem.irregular and draft.results == 1
+    while -available % repeats > available // 4:
+        repeats = 1 if on_the_menu else repeats // 2
     # Halving suits more sizes, but these kinds cannot afford a series of kernels.
-    all_or_nothing = on_the_menu or (not irregular and any(w.overlap for w in draft.windows))
-    fewest_threads = busy(0.5 if on_the_menu else 2)
-    while repeats > 1 and (-planes % repeats > planes // 4 or draft.threads / repeats < fewest_threads):
+    all_or_nothing = on_the_menu or draft.is_stencil
+    while repeats > 1 and draft.threads / repeats < busy(0.5 if on_the_menu else 2):
         repeats = 1 if all_or_nothing else repeats // 2
     return repeats
+
+
+def _blocks(draft: Draft, repeats: int) -> int:
+    """Without planes, a thread that has little to load takes several blocks of its own plane."""
+    most_loads, blocks = (4, min(repeats, 4)) if draft.run else (1, min(repeats, 2))
+    is_light = draft.problem.is_sum and draft.cuts[-1].taps and draft.loads <= most_loads and draft.lanes == 1
+    return blocks if is_light and draft.threads >= busy(2 * blocks) else 1
 
 
 def _load_vector(problem: Problem, row: int) -> int:
@@ -61,20 +103,30 @@ def _unroll_row(draft: Draft, row: int) -> bool:
 
     if w.overlap and not draft.is_large:
         vector = min(vector, 2 if w.step > 1 else 4)  # a small input needs the threads more than the vectors
-    elif w.overlap and (not draft.is_sum or w.taps > 4):
-        vector = min(vector, 2 if w.step == 1 and not draft.is_sum else 4)  # a wider block runs out of registers
+    elif w.overlap and (not draft.problem.is_sum or w.taps > 4):
+        vector = min(
+            vector, 2 if w.step == 1 and not draft.problem.is_sum else 4
+        )  # a wider block runs out of registers
     if w.step == 1:
         vector = min(vector, max(store, 2))
     while True:
         block = w.scale * vector // math.gcd(vector, w.step)
-        if w.slides and len(problem.pooled) == 3 and draft.is_large:
-            block = max(block, 2)  # pays even on odd rows, because a window has so many cells
+        if w.slides and draft.is_large:
+            block = max(block, _sliding_block(problem, w.taps, vector, store))
         draft.vector = vector
         if (vector == 1 or (block <= w.size and block * w.step <= 16 * w.scale)) and _try_row(draft, row, block):
             return True
         if vector == 1:
             return False
         vector //= 2
+
+
+def _sliding_block(problem: Problem, taps: int, vector: int, store: int) -> int:
+    """If a window has many cells, a block pays even on rows that take no vectors."""
+    if len(problem.pooled) == 3:
+        return 2
+    is_long_sum = problem.is_sum and len(problem.pooled) == 1 and taps >= 7
+    return 4 if is_long_sum and (store >= 4 or (vector == 1 and taps >= 13)) else 1
 
 
 def _try_row(draft: Draft, row: int, block: int) -> bool:
@@ -103,48 +155,3 @@ def _loop_over_row(draft: Draft, row: int) -> None:
     else:
         lanes = min(power_of_two(ceil_div(loads, 2)), WARP)
     draft.cuts[row] = Cut(1, min(ceil_div(loads, lanes), most), lanes)
-
-
-def _irregular(draft: Draft, row: int) -> int:
-    """Picks from a short menu, because every input size has other windows. Returns the repeats."""
-    problem, w = draft.problem, draft.windows[row]
-    is_periodic = row in problem.pooled and 1 < w.scale <= MAX_PERIOD and 1 < w.step <= MAX_PERIOD
-    in_vectors = math.gcd(_load_vector(problem, row), w.step) >= 4 or problem.vector(DST, row) == w.scale >= 4
-    has_unrolled_row = is_periodic and in_vectors and _unroll_row(draft, row)
-    if not has_unrolled_row:
-        draft.vector = 1
-    looped = draft.outer if has_unrolled_row else problem.pooled
-    taps = max((draft.windows[a].taps for a in looped[-2:]), default=1)
-
-    if draft.expands:
-        _spread_bins(draft, looped, min(max(draft.windows[a].taps for a in problem.pooled), 3))
-        return draft.repeats() if draft.results > 1 else 8 if len(looped) == 3 or not draft.run else 4
-    if taps <= 4:  # a thread sums its own window
-        for a in reversed(looped):
-            draft.try_cuts(a, [Cut(1, max(taps, 2))], 16 if draft.is_large and not has_unrolled_row else 36)
-        if not has_unrolled_row:
-            draft.unroll_a_period(outermost=False)
-        return 2 if draft.is_large and draft.results == 1 else 1
-
-    # Lanes share the window's rows and, when there are few windows, its other axes too.
-    lanes = 4 if taps <= 8 else 8 if taps <= 16 else 16
-    cuts = [Cut(1, 1), Cut(1, 4), Cut(1, 2, lanes)]
-    if problem.outputs * lanes < busy(8):
-        cuts = [Cut(1, 2, 4), Cut(1, 4), Cut(1, 4, 2)] if taps <= 8 else [Cut(1, 2, 4), Cut(1, 2, 4), Cut(1, 4, 8)]
-    for a, cut in zip(reversed(looped), reversed(cuts), strict=False):
-        draft.try_cuts(a, [Cut(1, 4) if cut is cuts[-1] and a != row else cut])
-    return 4 if cuts[0].lanes == 1 else 1
-
-
-def _spread_bins(draft: Draft, looped: list[int], taps: int) -> None:
-    """dst is the larger side, and each of its positions reads a few cells."""
-    for a in reversed(looped):
-        draft.try_cuts(a, [Cut(1, taps)])
-    if draft.problem.reduction == "route":
-        for a in reversed(looped[-2:]):
-            w = draft.windows[a]
-            draft.try_cuts(a, [Cut(n, 2) for n in (4, 2) if draft.shares_loads(a, n) and w.extent(n) <= 2])
-    elif draft.results == 1 and not draft.unroll_a_period(outermost=True):
-        is_worth_a_walk = taps > 1 and draft.problem.outputs >= busy(8)
-        if is_worth_a_walk and draft.outer and draft.windows[draft.outer[0]].taps <= 2:
-            draft.try_walk()
