@@ -34,6 +34,7 @@ CASES = {
     "odd rows": busy("avg_pool2d", (2, 8, 5, 7), {"kernel_size": 2}),
     "walked rows": busy("avg_pool3d", (1, 1, 9, 5, 8), {**K3S1, "count_include_pad": False}, dtype="float32"),
     "uneven rows": busy("adaptive_avg_pool3d", (1, 8, 17, 12, 22), {"output_size": (4, 5, 3)}),
+    "resized rows": busy("adaptive_avg_pool3d", (1, 1, 21, 7, 11), {"output_size": (16, 5, 7)}),
     "enlarged rows": busy("adaptive_avg_pool1d", (1, 2, 3), {"output_size": 200}),
     "whole rows": idle("adaptive_avg_pool2d", (1, 4, 12, 24), {"output_size": 1}, dtype="float64"),
     "head": busy("avg_pool3d", (1, 4, 3, 8, 8), {"kernel_size": (2, 7, 7), "stride": 1}),
@@ -42,6 +43,11 @@ CASES = {
     "walked channels": busy("avg_pool3d", (1, 8, 8, 3, 8), K3S1, CL),
     "whole channels": idle("adaptive_avg_pool3d", (1, 16, 4, 12, 12), {"output_size": 1}, CL),
     "passes by axis": busy("avg_pool3d", (1, 1, 9, 9, 12), {"kernel_size": 9, "stride": 1, "padding": 4}),
+    "passes by axis, counted": busy(
+        "avg_pool3d", (1, 2, 7, 8, 8), {"kernel_size": 7, "stride": 1, "padding": 3, "count_include_pad": False}
+    ),
+    "passes by stride": busy("avg_pool3d", (1, 2, 9, 10, 12), {"kernel_size": 7, "stride": 2, "padding": 3}),
+    "passes by row": busy("avg_pool2d", (1, 4, 12, 12), {"kernel_size": 10, "stride": 1}),
     "passes by layout": busy("avg_pool3d", (1, 2, 8, 6, 8), K3S2, {"permute": [0, 1, 4, 3, 2]}),
     "passes by factor": idle(
         "avg_pool1d", (1, 24, 90), {"kernel_size": 36, "stride": 1, "padding": 3}, dtype="float32"
@@ -67,6 +73,8 @@ def features(tile):
         "vector stores": tile.store > 1,
         "packed stores": tile.pack > 1,
         "repeats": tile.planes > 1 and tile.width == 1,
+        "several blocks": tile.width == 1 and tile.blocks * tile.lanes > 32 * tile.warps,
+        "paired numbers": tile.paired,
         "channels": tile.width > 1,
         "transposition": tile.transposes,
         "counts": any(axis.counted for axis in tile.axes),
@@ -74,12 +82,13 @@ def features(tile):
     return {(tile.reduction, name) for name, is_taken in taken.items() if is_taken}
 
 
-_COMMON = ("unrolled", "row vectors", "vector stores", "packed stores", "repeats", "channels")
+_COMMON = ("unrolled", "row vectors", "vector stores", "packed stores", "repeats", "channels", "paired numbers")
 EVERY_FEATURE = {
     *((reduction, name) for reduction in ("mean", "spread", "max", "route") for name in _COMMON),
     *((reduction, name) for reduction in ("mean", "spread") for name in ("walk", "counts", "loop")),
     *((reduction, name) for reduction in ("mean", "max") for name in ("lanes", "loop", "transposition")),
     ("route", "loop"),
+    ("spread", "several blocks"),
 }
 
 

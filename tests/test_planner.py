@@ -1,13 +1,17 @@
-"""Bounds on compiling and on host memory. Nothing is launched here."""
+"""Bounds on compiling and on host memory."""
 
 import gc
 import math
 import random
 import sys
+import threading
+import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 
 import flagpool
 from benchmark import workloads
@@ -91,6 +95,42 @@ def test_no_window_unrolls_without_bound():
 def test_offsets_widen_before_they_overflow(shape, wide):
     x = torch.empty(shape, device="meta")
     assert [launch.tile.wide for launch in launches(Operator(False, False, 3, False), x, [2])] == [wide] * 2
+
+
+def test_a_planned_forward_takes_the_short_cut(monkeypatch):
+    x = torch.randn(1, 2, 4, 4, 4, device=DEVICE)
+    with flagpool.enable():
+        first = F.avg_pool3d(x, 2)
+        monkeypatch.delattr(_runner, "_key")
+        assert torch.equal(F.avg_pool3d(x, 2), first)
+    assert flagpool.report()["avg_pool3d"].ran == 2
+
+
+def test_passes_compile_side_by_side_and_leave_the_warning_filters_alone(monkeypatch):
+    together = threading.Barrier(3, timeout=60)
+
+    def build(name, target):
+        with warnings.catch_warnings():  # as Triton does
+            warnings.simplefilter("ignore")
+            together.wait()
+        return name, target
+
+    monkeypatch.setattr(_launch, "build", build)
+    monkeypatch.setattr(
+        triton.runtime.driver, "_active", SimpleNamespace(get_current_target=lambda: "GPU"), raising=False
+    )
+    filters = list(warnings.filters)
+    assert _launch._built_together([(name,) for name in "abbc"]) == {(name,): (name, "GPU") for name in "abc"}
+    assert warnings.filters == filters
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d], ids=str)
+@pytest.mark.parametrize("size", [(96, 96, 96), (91, 109, 91), (96, 96, 90)], ids=str)
+def test_sliding_averages_cost_the_sum_of_their_sides(size, layout):
+    x = torch.empty(1, 16, *size, device="meta", memory_format=layout)
+    for side in range(2, 33):
+        for launch in launches(Operator(False, False, 3, False), x, [side], [1], [side // 2]):
+            assert not launch.tile.loops, side
 
 
 def test_distinct_shapes_do_not_grow_host_memory_without_bound(monkeypatch):

@@ -19,7 +19,7 @@ def cut_bins(draft: Draft, looped: list[int]) -> int:
     if taps > SMALL:
         return _shared(draft, looped, taps)
     depth = draft.windows[looped[0]] if len(looped) == 3 else None
-    if depth and depth.size >= 16 and depth.taps <= SMALL and draft.is_large and draft.problem.is_sum:
+    if depth and depth.overlap and depth.size >= 16 and depth.taps <= SMALL and draft.is_large and draft.problem.is_sum:
         return _resized(draft, looped)
     has_looped_row = draft.row in looped
     for a in reversed(looped):

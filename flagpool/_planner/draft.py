@@ -16,7 +16,7 @@ MAX_PERIOD = 8  # positions after which a pattern of windows repeats, if it is t
 # What a kernel may unroll and still compile in a few seconds.
 MAX_LOADS = 48
 MAX_LENGTH = 32  # of a window along one axis
-_MAX_WORK = {"mean": 25_000, "spread": 25_000, "max": 12_500, "route": 8_000}  # accesses times operations
+_MAX_WORK = {"mean": 25_000, "spread": 25_000, "max": 11_500, "route": 7_700}  # accesses times operations
 
 
 class Draft:
@@ -107,7 +107,8 @@ class Draft:
         if self.problem.is_sum and row == Cut(1, 1) and w.scale == 2 and pitch % _SECTOR_BYTES and has_planes:
             return False  # so little is shared that packed stores are worth more
         is_depth = a == self.outer[0] and len(self.problem.pooled) == 3
-        return is_depth or pitch >= 16 * LINE_BYTES or (w.overlap and row.block > 1)
+        fills_sectors = row.block > 1 and (pitch >= _SECTOR_BYTES or self.problem.outputs < busy(64))
+        return is_depth or pitch >= 16 * LINE_BYTES or (w.overlap and fills_sectors)
 
     def shares_loads(self, a: int, block: int) -> bool:
         """Whether a block of run-time windows can make do with one set of loads."""
@@ -128,7 +129,7 @@ class Draft:
             loads = ceil_div(w.taps, self.vector if a == self.row else 1)
             while self.lanes < most and cut.lanes * 2 <= loads:
                 serial = self.loads * self.turns
-                if serial < 8 or self.threads >= busy(3 if serial >= 32 else 2):
+                if serial < 8 or self.threads >= busy(3 if serial >= 28 else 2):
                     return
                 cut = self.cuts[a] = Cut(1, min(ceil_div(loads, cut.lanes * 2), cut.taps or 8), cut.lanes * 2)
 
@@ -152,7 +153,8 @@ class Draft:
         w = self.windows[a]
         if self.problem.reduction == "route" and self.row is not None and self.cuts[self.row].taps:
             return 8  # with rows that take no vectors, only this axis can share the costly loads of indices
-        if w.step > 2 and w.taps < 2 * w.step and self.row is not None:
+        walks_in_vectors = self.run and self.vector > 1
+        if self.row is not None and ((w.step > 2 and w.taps < 2 * w.step) or (w.step > 1 and walks_in_vectors)):
             return 1  # too little is shared to pay for the registers
         if w.step > 1 or (w.scale > 1 and self.row is not None):
             # Strided windows share little, so one doubling takes most of the gain.
@@ -184,14 +186,18 @@ class Draft:
         return True
 
     def lengthen_walk(self) -> None:
-        """A longer run rereads fewer depths, but leaves fewer threads."""
+        """A longer run rereads fewer depths, but leaves fewer threads to wait for memory side by side."""
         if not self.run:
             return
-        depth = self.windows[self.outer[0]]
-        longest = _LONGEST_RUN // 2 if self.problem.irregular and self.loads > 4 else _LONGEST_RUN
-        while self.run < longest and self.threads >= busy(4 if self.problem.irregular else 3):
+        problem, longest, fewest_threads = self.problem, _LONGEST_RUN, busy(3)
+        if problem.irregular:
+            longest, fewest_threads = longest // 2 if self.loads > 4 else longest, busy(4)
+        elif self.row is not None and problem.inputs > 3 * problem.outputs:
+            fewest_threads = busy(8)
+        while self.run < longest and self.threads >= fewest_threads:
             self.run *= 2
-        self.run = ceil_div(depth.size, max(round(depth.size / self.run), 1))  # equal runs, with no stub at the end
+        depths = self.windows[self.outer[0]].size
+        self.run = ceil_div(depths, max(round(depths / self.run), 1))  # equal runs, with no stub at the end
 
     def unroll_a_period(self, outermost: bool) -> bool:
         """Compiles in an irregular outer axis whose windows soon repeat, as those of a resize by 8/3 do."""
@@ -213,11 +219,8 @@ class Draft:
         indices = {"route": cells, "max": results}.get(problem.reduction, 0)
         moved = (cells * src + results * dst + indices * 8) * self.planes
         wanted = (160 if problem.reduction == "spread" else 64) / moved  # a divisor for each cell is dear
-        most = min(
-            4 if self.is_stencil and problem.is_sum and results > 2 else 16,
-            96 // self.loads if self.loads <= 20 else 1,
-            64 // (results * self.planes),
-        )
+        most = min(96 // self.loads if self.loads <= 20 else 1, 64 // (results * self.planes))
+        most = min(most, 4 if self.is_stencil and problem.is_sum and results > 2 else 16)  # for the registers' sake
         return min(power_of_two(math.ceil(wanted)), power_of_two(most + 1) // 2 or 1)
 
 

@@ -48,8 +48,7 @@ def _by_axes(problem: Problem) -> Halves:
     depth, *_, row = windows
     wide = [a for a, w in windows.items() if w.rereads > 1.5]
     if len(wide) > 1 and math.prod(w.rereads for w in windows.values()) > _most_rereads(problem, len(wide)):
-        # A pass along the depth transposes channels best. Otherwise the row goes first, while it has src's vectors.
-        return _postponed(problem, wide[1:] if problem.axes[row].strides.src > 1 else wide[:1])
+        return _postponed(problem, wide[1:])  # the simplest pass goes first, since it also widens and divides
     if not is_large(problem):
         return {}
     w, is_deep = windows[row], len(windows) == 3 and windows[depth].overlap

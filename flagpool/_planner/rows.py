@@ -34,6 +34,8 @@ def along_rows(problem: Problem) -> Choice:
     pack = draft.lanes == draft.results == 1 and planes >= 4 and problem.outputs * 2 > problem.inputs
     if draft.loads == 1 and any(axis.counts for axis in problem.axes) and not draft.run:
         pack = False  # Triton would pack the lone load instead, and then work out each element's count by itself
+    if draft.run and not problem.irregular:
+        pack = False  # each step would wait for a barrier
     cuts, threads = tuple(draft.cuts), max(draft.lanes, 4 * WARP)
     return Choice(cuts, draft.vector, plane_axis, planes, False, threads * blocks, threads // WARP, pack, draft.run)
 
