@@ -8,23 +8,29 @@ from matplotlib.figure import Figure
 
 from benchmark import summary
 
-SERIES = {"aten": ("PyTorch", "#c8553d"), "cudnn": ("cuDNN", "#8d99ae"), "flagpool": ("flagpool", "#1b7f5c")}
+SERIES = {
+    "aten": ("PyTorch", "#c8553d"),
+    "cudnn": ("cuDNN", "#8d99ae"),
+    "flaggems": ("FlagGems", "#7b5ea7"),
+    "inductor": ("Inductor", "#c79100"),
+    "flagpool": ("flagpool", "#1b7f5c"),
+}
 
 
 def draw(rows):
     timed, jitter = summary.main_rows(rows), random.Random(0)
     groups = list(dict.fromkeys(line["workloads"] for line in summary.means(rows)))
-    figure = Figure(figsize=(10, 4.4), layout="constrained")
+    figure = Figure(figsize=(10, 5.6), layout="constrained")
     figure.suptitle(f"Time as a multiple of copying the same bytes, on an {rows[0]['card']}. A dot is one workload.")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     for panel, direction in zip(panels, ("forward", "backward"), strict=True):
         for (group,), members in summary.grouped([r for r in timed if r["direction"] == direction], "group").items():
             for place, (key, (label, colour)) in enumerate(SERIES.items()):
                 if ratios := [row[key] / row["floor"] for row in members if summary.is_timed(row, key)]:
-                    y, mean = groups.index(group) + 0.27 * (place - 1), geometric_mean(ratios)
-                    heights = [y + jitter.uniform(-0.06, 0.06) for _ in ratios]
+                    y, mean = groups.index(group) + 0.18 * (place - 2), geometric_mean(ratios)
+                    heights = [y + jitter.uniform(-0.04, 0.04) for _ in ratios]
                     panel.scatter(ratios, heights, s=12, color=colour, alpha=0.55, linewidths=0, label=label)
-                    panel.scatter([mean], [y], marker="|", s=130, color="black")
+                    panel.scatter([mean], [y], marker="|", s=100, color="black")
                     panel.text(max(ratios) * 1.25, y, f"{mean:.{1 if mean < 10 else 0}f}x", va="center", color=colour)
         panel.axvline(1, color="black", linewidth=0.6)
         panel.set(xscale="log", xlim=(0.25, 4e4), title=direction, xlabel="lower is better; | is the geometric mean")

@@ -39,7 +39,8 @@ def inductor(workload):
 @functools.lru_cache(maxsize=1)  # one graph serves both directions
 def _compiled(workload):
     torch.compiler.reset()
-    return torch.compile(workload.pool, dynamic=False)
+    # Tiles are tuned afresh, because the processes that fill the compile cache time theirs on a crowded GPU.
+    return torch.compile(workload.pool, dynamic=False, options={"autotune_local_cache": False, "compile_threads": 1})
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 PEERS = ("aten", "inductor", "cudnn", "flaggems")
-SIDE_GROUPS = ("scaling", "dtypes")  # variations on workloads that the other groups already count
+SIDE_GROUPS = ("scaling", "dtypes", "limits")  # tables of their own, outside the means
 SHORT_US = 10  # a call this short is mostly launch latency
 
 

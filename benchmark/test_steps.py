@@ -41,33 +41,38 @@ PROGRAMS = {  # with the learning rate, and how closely the losses must agree
 
 
 def train(problem, rate, steps=12):
-    """The losses, and the median milliseconds of a step after the first three."""
+    """The losses, the median milliseconds of a step after the first three, and those for which the GPU is busy."""
     torch.manual_seed(0)
     parameters, loss = problem()
     optimizer, losses, times = torch.optim.Adam(parameters, lr=rate, fused=True), [], []
-    for _ in range(steps):
-        if timing.THROTTLE.is_on():
-            timing.THROTTLE.wait()
-        start = time.perf_counter()
+
+    def step():
         optimizer.zero_grad()
         losses.append(loss())
         losses[-1].backward()
         optimizer.step()
+
+    for _ in range(steps):
+        if timing.THROTTLE.is_on():
+            timing.THROTTLE.wait()
+        start = time.perf_counter()
+        step()
         torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
-    return [value.item() for value in losses], round(statistics.median(times[3:]) * 1e3, 2)
+    busy = timing.without_the_host(step)
+    return [value.item() for value in losses], round(statistics.median(times[3:]) * 1e3, 2), round(busy * 1e3, 2)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_step(record, name):
     problem, rate, tolerance = PROGRAMS[name]
     run = functools.partial(train, problem, rate)
-    stock_losses, stock = run()
+    stock_losses, stock, _ = run()
     flagpool.report(reset=True)
     with flagpool.enable():
-        losses, ours = run()
+        losses, ours, busy = run()
     assert flagpool.report()
     assert not any(calls.handed_back for calls in flagpool.report().values())
     assert losses == pytest.approx(stock_losses, rel=tolerance)
-    row = {"PyTorch ms": stock, "flagpool ms": ours, "speed-up": round(stock / ours, 2)}
+    row = {"PyTorch ms": stock, "flagpool ms": ours, "speed-up": round(stock / ours, 2), "flagpool GPU ms": busy}
     record({"table": "steps", "program": name, **row})

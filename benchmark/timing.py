@@ -104,6 +104,17 @@ def floor(bytes_moved, replays):
     return Replay([source.neg for source in sources]).median(replays)
 
 
+def without_the_host(work):
+    """The seconds that some work takes on the GPU when the host has had a head start of 20 ms or so."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(40_000_000)
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
 class GpuClock:
     """Stands in for pytest-benchmark's timer, so that what it records is GPU time."""
 

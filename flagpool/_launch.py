@@ -60,7 +60,7 @@ def build(tile: Tile, numbers: int, operands: Pointers, target: Any) -> Any:
     return triton.compile(source, target, {"num_warps": tile.warps, "sanitize_overflow": False})
 
 
-@functools.lru_cache(maxsize=2048)
+@functools.cache  # Triton may unload a kernel that is dropped, though a plan or a CUDA graph still points to it
 def _loaded(sources: tuple[Source, ...], device: int) -> list[Any] | str:
     """The kernels, loaded on the current device, or the reason why there are none."""
     global _warned
@@ -80,7 +80,7 @@ def _loaded(sources: tuple[Source, ...], device: int) -> list[Any] | str:
 
 
 def _built_together(sources: Sequence[Source]) -> dict[Source, Any]:
-    """Half of compiling runs outside the GIL, so the passes of a call need not wait for one another."""
+    """Much of compiling runs outside the GIL, so the passes of a call need not wait for one another."""
     import triton
 
     target = triton.runtime.driver.active.get_current_target()  # a new thread would ask the first GPU

@@ -5,6 +5,7 @@ Every input size has other windows, so the cuts come from a short menu. Each fun
 
 from flagpool._geometry import ceil_div
 from flagpool._planner.draft import LINE_BYTES, MAX_LOADS, Draft, busy
+from flagpool._planner.overlap import try_walk
 from flagpool._problem import VECTOR_BYTES
 from flagpool._reach import Cut
 
@@ -36,7 +37,7 @@ def _resized(draft: Draft, looped: list[int]) -> int:
     depth = draft.windows[looped[0]]
     if depth.taps * depth.size <= 1.55 * depth.source and draft.loads <= MAX_LOADS:  # a walk would save little
         return 2
-    draft.try_walk()
+    try_walk(draft)
     return 4 if draft.loads <= 4 else 1
 
 
@@ -72,7 +73,7 @@ def _spread(draft: Draft, looped: list[int], taps: int) -> int:
             w = draft.windows[a]
             draft.try_cuts(a, [Cut(n, 2) for n in (4, 2) if draft.shares_loads(a, n) and w.extent(n) <= 2])
     elif draft.results == 1 and not draft.unroll_a_period(outermost=True) and most > 1 and _suits_a_walk(draft):
-        draft.try_walk()
+        try_walk(draft)
 
     if draft.results > 1:
         return draft.repeats()

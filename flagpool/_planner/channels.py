@@ -3,6 +3,7 @@
 import math
 
 from flagpool._planner.draft import LINE_BYTES, WARP, Draft, busy, power_of_two
+from flagpool._planner.overlap import lengthen_walk, share_overlap
 from flagpool._problem import DST, SRC, VECTOR_BYTES, Problem
 from flagpool._tiling import Choice
 
@@ -28,10 +29,10 @@ def across_channels(problem: Problem, channels: int) -> tuple[Problem, Choice]:
     draft.cut_outer_axes()
     draft.add_lanes(most=128)
     if not problem.irregular:
-        draft.share_overlap()
+        share_overlap(draft)
     elif draft.expands and draft.results == draft.lanes == 1:
         draft.unroll_a_period(outermost=True)
-    draft.lengthen_walk()
+    lengthen_walk(draft)
     lanes, cuts = draft.lanes, tuple(draft.cuts)
     # Repeats share no arithmetic here. They only keep more bytes in flight.
     repeats = 1 if lanes > 1 or draft.run or rereads > 1 or not draft.is_large else min(draft.repeats(), 2)

@@ -10,7 +10,6 @@ from flagpool._reach import Cut, Reach, reaches, turns
 _BUSY_THREADS = 2**15
 WARP = 32
 LINE_BYTES, _SECTOR_BYTES = 128, 32
-_SHORTEST_RUN, _LONGEST_RUN = 4, 16
 MAX_PERIOD = 8  # positions after which a pattern of windows repeats, if it is to be compiled in
 
 # What a kernel may unroll and still compile in a few seconds.
@@ -91,7 +90,7 @@ class Draft:
             if is_worth_unrolling and can_unroll(w) and self.may_block(a, w.scale):
                 options.append(Cut(w.scale))
             options += [Cut(n, w.extent(n)) for n in (8, 4, 2) if self.shares_loads(a, n) and w.extent(n) <= 2]
-            if w.slides and a == self.outer[0] and len(self.problem.pooled) == 3 and self.is_large:
+            if w.slides and self.is_depth(a) and self.is_large:
                 options.append(Cut(1, 1))  # leaves the budget to blocks on the other axes, which share their loads
             options += [Cut(1, ceil_div(w.taps, ceil_div(w.taps, most))) for most in (8, 4, 2)]  # in equal turns
             self.try_cuts(a, options, MAX_LOADS if self.is_stencil else 32)
@@ -106,15 +105,18 @@ class Draft:
         row, has_planes = self.cuts[self.row], self.windows[0].is_untouched and self.windows[0].size >= 16
         if self.problem.is_sum and row == Cut(1, 1) and w.scale == 2 and pitch % _SECTOR_BYTES and has_planes:
             return False  # so little is shared that packed stores are worth more
-        is_depth = a == self.outer[0] and len(self.problem.pooled) == 3
+        # Rows shorter than a sector scatter the stores too, which a small problem has the cache to absorb.
         fills_sectors = row.block > 1 and (pitch >= _SECTOR_BYTES or self.problem.outputs < busy(64))
-        return is_depth or pitch >= 16 * LINE_BYTES or (w.overlap and fills_sectors)
+        return self.is_depth(a) or pitch >= 16 * LINE_BYTES or (w.overlap and fills_sectors)
 
     def shares_loads(self, a: int, block: int) -> bool:
         """Whether a block of run-time windows can make do with one set of loads."""
         w = self.windows[a]
         shares = block * w.step <= w.scale if self.problem.reduction == "route" else has_one_window(w, block)
         return shares and self.may_block(a, block)
+
+    def is_depth(self, a: int) -> bool:
+        return len(self.problem.pooled) == 3 and a == self.outer[0]
 
     def pitch(self, a: int) -> int:
         """The bytes of dst between neighbouring positions."""
@@ -132,72 +134,6 @@ class Draft:
                 if serial < 8 or self.threads >= busy(3 if serial >= 28 else 2):
                     return
                 cut = self.cuts[a] = Cut(1, min(ceil_div(loads, cut.lanes * 2), cut.taps or 8), cut.lanes * 2)
-
-    def share_overlap(self) -> None:
-        """Larger blocks, or a walk, so that overlapping windows share their loads and partial results."""
-        growing = [a for a in self.outer if self.windows[a].overlap and not self.cuts[a].taps]
-        if len(self.problem.pooled) == 3 and self.windows[self.outer[0]].slides and self.is_large:
-            depth = self.windows[self.outer[0]]
-            if self.problem.reduction == "route" or (2 < depth.taps <= 5 and depth.size >= 8 and self.try_walk()):
-                self.cuts[self.outer[0]] = Cut(1, 1)
-                growing = [a for a in growing if a != self.outer[0]]
-        if not self.is_large:
-            growing = [] if self.expands else growing[:1]
-        for _ in range(3 if self.is_large else 1):
-            for a in growing:
-                block = self.cuts[a].block * 2
-                if block <= self._largest_block(a, len(growing)) and block // 2 < self.windows[a].size:
-                    self.try_cuts(a, [Cut(block)])
-
-    def _largest_block(self, a: int, growing: int) -> int:
-        w = self.windows[a]
-        if self.problem.reduction == "route" and self.row is not None and self.cuts[self.row].taps:
-            return 8  # with rows that take no vectors, only this axis can share the costly loads of indices
-        walks_in_vectors = self.run and self.vector > 1
-        if self.row is not None and ((w.step > 2 and w.taps < 2 * w.step) or (w.step > 1 and walks_in_vectors)):
-            return 1  # too little is shared to pay for the registers
-        if w.step > 1 or (w.scale > 1 and self.row is not None):
-            # Strided windows share little, so one doubling takes most of the gain.
-            return 2 * w.scale if all(self.cuts[b].block <= self.windows[b].scale for b in self.outer) else 1
-        longest = (
-            2 if self.lanes > 1 else 8 if w.taps > 4 and growing == 1 and not self.run and self.problem.is_sum else 4
-        )
-        if not self.problem.is_sum or self.problem.outputs * 2 < self.problem.inputs:
-            return longest
-        # Where stores are half the traffic, a block must not scatter them.
-        if self.row is None:
-            is_scattered = self.problem.axes[a].strides.dst == 1 or (
-                self.problem.axes[-1].strides.src > 1 and w.taps < 3
-            )
-            return 1 if is_scattered else longest
-        if self.cuts[self.row].taps:
-            return longest if self.pitch(a) >= 4 * LINE_BYTES else 1
-        if self.pitch(a) >= 80 or (a == self.outer[0] and len(self.problem.pooled) == 3):
-            return longest
-        return 2 if growing == 1 else 1
-
-    def try_walk(self) -> bool:
-        """The walk has no loop over the other axes' windows, and no lanes."""
-        self.run = _SHORTEST_RUN
-        if not self.problem.is_sum or self.turns > 1 or self.lanes > 1 or len(self.cuts) == 1:
-            self.run = 0
-            return False
-        self.cuts[self.outer[0]] = Cut(1, 1)
-        return True
-
-    def lengthen_walk(self) -> None:
-        """A longer run rereads fewer depths, but leaves fewer threads to wait for memory side by side."""
-        if not self.run:
-            return
-        problem, longest, fewest_threads = self.problem, _LONGEST_RUN, busy(3)
-        if problem.irregular:
-            longest, fewest_threads = longest // 2 if self.loads > 4 else longest, busy(4)
-        elif self.row is not None and problem.inputs > 3 * problem.outputs:
-            fewest_threads = busy(8)
-        while self.run < longest and self.threads >= fewest_threads:
-            self.run *= 2
-        depths = self.windows[self.outer[0]].size
-        self.run = ceil_div(depths, max(round(depths / self.run), 1))  # equal runs, with no stub at the end
 
     def unroll_a_period(self, outermost: bool) -> bool:
         """Compiles in an irregular outer axis whose windows soon repeat, as those of a resize by 8/3 do."""

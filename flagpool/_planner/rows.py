@@ -14,6 +14,7 @@ from flagpool._planner.draft import (
     has_one_window,
     power_of_two,
 )
+from flagpool._planner.overlap import lengthen_walk, share_overlap
 from flagpool._problem import DST, INDICES, SRC, VECTOR_BYTES, Problem
 from flagpool._reach import Cut
 from flagpool._tiling import Choice
@@ -29,7 +30,7 @@ def along_rows(problem: Problem) -> Choice:
     planes = _planes(draft, repeats, draft.windows[plane_axis].size if untouched else 1)
     blocks = _blocks(draft, repeats) if planes == 1 else 1
     draft.planes = planes * blocks
-    draft.lengthen_walk()
+    lengthen_walk(draft)
 
     pack = draft.lanes == draft.results == 1 and planes >= 4 and problem.outputs * 2 > problem.inputs
     if draft.loads == 1 and any(axis.counts for axis in problem.axes) and not draft.run:
@@ -46,7 +47,7 @@ def _cut_even(draft: Draft, row: int) -> int:
         _loop_over_row(draft, row)
     draft.cut_outer_axes()
     draft.add_lanes(most=512)
-    draft.share_overlap()
+    share_overlap(draft)
     if not draft.run:
         return draft.repeats()
     if draft.results == 1 and draft.expands:
