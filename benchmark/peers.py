@@ -8,6 +8,7 @@ import math
 from unittest import mock
 
 import torch
+import torch._functorch.config
 
 import flagpool
 
