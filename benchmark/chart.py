@@ -31,7 +31,9 @@ def draw(rows):
                     heights = [y + jitter.uniform(-0.04, 0.04) for _ in ratios]
                     panel.scatter(ratios, heights, s=12, color=colour, alpha=0.55, linewidths=0, label=label)
                     panel.scatter([mean], [y], marker="|", s=100, color="black")
-                    panel.text(max(ratios) * 1.25, y, f"{mean:.{1 if mean < 10 else 0}f}x", va="center", color=colour)
+                    panel.text(max(ratios) * 1.25, y, f"{mean:.{1 if mean < 9.95 else 0}f}x", va="center", color=colour)
+        for boundary in range(1, len(groups)):
+            panel.axhline(boundary - 0.5, color="lightgrey", linewidth=0.6)
         panel.axvline(1, color="black", linewidth=0.6)
         panel.set(xscale="log", xlim=(0.25, 4e4), title=direction, xlabel="lower is better; | is the geometric mean")
         panel.xaxis.set_major_formatter("{x:g}x")
@@ -39,7 +41,15 @@ def draw(rows):
     panels[0].set_yticks(range(len(groups)), groups)
     panels[0].invert_yaxis()
     handles = dict(zip(*reversed(panels[0].get_legend_handles_labels()), strict=True))
-    panels[0].legend(handles.values(), handles, loc="lower right", frameon=False, markerscale=2)
+    labels = [label for label, _ in SERIES.values() if label in handles]
+    figure.legend(
+        [handles[label] for label in labels],
+        labels,
+        loc="outside lower center",
+        ncols=len(labels),
+        frameon=False,
+        markerscale=2,
+    )
     return figure
 
 
