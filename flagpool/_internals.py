@@ -46,14 +46,18 @@ def launcher(compiled: Any, programs: int, numbers: tuple[int, ...], device: int
         return lambda src, dst, indices: public(src, dst, indices, numbers, None)
 
     run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+
+    # Both pass addresses. Given tensors, Triton would ask the driver about each.
+    def through_python(src: Tensor, dst: Tensor, indices: Tensor | None) -> None:
+        addresses = src.data_ptr(), dst.data_ptr(), None if indices is None else indices.data_ptr()
+        run(programs, 1, 1, raw_stream(device), function, metadata, None, None, None, *addresses, numbers, None)
+
     if version not in C_LAUNCH_VERSIONS or torch.version.hip or run.global_scratch_size or run.profile_scratch_size:
-        return lambda src, dst, indices: run(
-            programs, 1, 1, raw_stream(device), function, metadata, None, None, None, src, dst, indices, numbers, None
-        )
+        return through_python
     c_launch = run.launch
 
     def launch(src: Tensor, dst: Tensor, indices: Tensor | None) -> None:
-        # Spelled out, since unpacking a tuple is dear here. Given tensors, it would ask the driver about each.
+        # Spelled out, since unpacking a tuple is dear here.
         c_launch(
             programs, 1, 1, raw_stream(device), function,
             False, False, None, None,  # not cooperative, not chained, and no scratch memory

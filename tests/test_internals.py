@@ -48,13 +48,7 @@ def test_the_fast_launch_passes_what_the_public_one_does(monkeypatch, through_c)
     kernel = recording_kernel(calls)
     src, dst = torch.empty(1), torch.empty(1)
     _internals.launcher(kernel, 5, (6, 7), 0)(src, dst, None)
-    kernel[5, 1, 1](
-        *(t.data_ptr() if through_c and VERSION in _internals.C_LAUNCH_VERSIONS else t for t in (src, dst)),
-        None,
-        (6, 7),
-        None,
-        stream=99,
-    )
+    kernel[5, 1, 1](src.data_ptr(), dst.data_ptr(), None, (6, 7), None, stream=99)
     assert len(calls) == 2
     assert calls[0] == calls[1]
 
