@@ -25,7 +25,7 @@ CALLS = {
 }
 
 
-def wall_time(call, x, repeats=500):
+def wall_time(call, x, repeats=250):
     call(x)
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -39,13 +39,14 @@ def wall_time(call, x, repeats=500):
 def test_host_cost(record, name):
     x, samples = torch.randn(1, 2, 8, 8, 8, device="cuda"), []
     flagpool.report(reset=True)
-    for _ in range(15):
+    for _ in range(41):
         with flagpool.enable():
             ours = wall_time(CALLS[name], x)
         samples.append((wall_time(CALLS[name], x), ours))
-    assert [calls.ran for calls in flagpool.report().values()] == [15 * 501]
+    assert [calls.ran for calls in flagpool.report().values()] == [41 * 251]
     stock, ours = (round(statistics.median(times), 2) for times in zip(*samples, strict=True))
-    record({"table": "host", "call": name, "PyTorch µs": stock, "flagpool µs": ours, "ratio": round(ours / stock, 2)})
+    ratio = statistics.median(b / a for a, b in samples)  # of neighbours in time, because a shared CPU changes speed
+    record({"table": "host", "call": name, "PyTorch µs": stock, "flagpool µs": ours, "ratio": round(ratio, 2)})
 
 
 def first_calls(number, cache):

@@ -54,7 +54,8 @@ def build(tile: Tile, numbers: int, operands: Pointers, target: Any) -> Any:
     types = ["*" + _TRITON_TYPES[dtype] for dtype, _ in operands] + ["constexpr"]
     signature: dict[str, Any] = dict(zip(("src", "dst", "indices"), types, strict=False))
     constants: dict[str, Any] = {"TILE": tile} if len(operands) > 2 else {"indices": None, "TILE": tile}
-    signature.update(numbers=("i64" if tile.wide or tile.paired else "i32",) * numbers, TILE="constexpr")
+    integer = "u64" if tile.short else "i64" if tile.wide else "i32"  # Python converts a large u64 faster than an i64
+    signature.update(numbers=(integer,) * numbers, TILE="constexpr")
     alignment = {(i,): [["tt.divisibility", VECTOR_BYTES]] for i, (_, aligned) in enumerate(operands) if aligned}
     source = triton.compiler.ASTSource(_function(tile), signature, constants, alignment)
     return triton.compile(source, target, {"num_warps": tile.warps, "sanitize_overflow": False})

@@ -6,21 +6,26 @@ from collections.abc import Iterable
 from flagpool._geometry import Windows, ceil_div, untouched
 from flagpool._tile import Slots
 
-INT32_LIMIT = 2**31
+_INT16_LIMIT, INT32_LIMIT = 2**15, 2**31
 COMPILED_IN, PASSED = 0, 1  # as units; a larger one passes a value in whole vectors
 
 
 class Numbers:
     """Collects the run-time integers, and hands out the slots through which the kernel finds them."""
 
-    def __init__(self, wide: bool) -> None:
-        self.wide = wide
+    def __init__(self, wide: bool, few: bool) -> None:
+        self.wide, self._few = wide, few
         self._values: list[int] = []
 
-    def arguments(self, paired: bool) -> tuple[int, ...]:
+    @property
+    def are_short(self) -> bool:
+        """Whether they go four to an argument."""
+        return self._few and not self.wide and all(abs(value) < _INT16_LIMIT for value in self._values)
+
+    def arguments(self) -> tuple[int, ...]:
         # Triton builds a launcher in C for each length of argument list, so keep to a few lengths.
-        values = self._values + [0] * (-len(self._values) % 8)
-        return tuple(array("q", array("i", values).tobytes()) if paired else values)
+        values = self._values + [0] * (-len(self._values) % (16 if self.are_short else 8))
+        return tuple(array("Q", array("h", values).tobytes()) if self.are_short else values)
 
     def slots(self, entries: Iterable[tuple[int, int]]) -> Slots:
         """Each entry is a value and its unit. Units are how the compiler learns that an access is aligned."""
@@ -54,8 +59,10 @@ class Numbers:
             ]
         )
 
-    def _division(self, value: int) -> tuple[int, int, int]:
-        """A divisor, with the multiplier and shift that divide any 31-bit number by it."""
+    def _division(self, value: int) -> tuple[int, ...]:
+        """A divisor, and where they pay, the multiplier and shift that divide any 31-bit number by it."""
+        if self.wide or self._few:
+            return (value,)
         shift = 31 + (value - 1).bit_length()
         multiplier = ceil_div(1 << shift, value) - 2 * INT32_LIMIT  # the bits of a uint32, in an int32
-        return (value, 0, 0) if self.wide else (value, multiplier, shift)
+        return value, multiplier, shift

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import marshal
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -21,6 +20,7 @@ from flagpool._tiling import tiled
 
 MAX_PLANS = 2048  # for each operator
 
+Options = tuple[Any, ...]
 Results = Tensor | tuple[Tensor, ...]
 Plan = Callable[[Tensor, Tensor | None, Sequence[Tensor]], Results]  # src, the indices to read, outs
 
@@ -28,7 +28,8 @@ _planning = threading.RLock()
 
 
 @functools.cache
-def _plans(operator: Operator, keep_layout: bool) -> dict[Any, Plan]:
+def _plans(operator: Operator, keep_layout: bool) -> dict[Any, list[tuple[Options, Plan]]]:
+    """By the tensors' layouts. Options hold lists, which are far quicker to compare than to hash."""
     return {}
 
 
@@ -42,7 +43,7 @@ def runner(operator: Operator, keep_layout: bool, hand_back: Callable[..., Any])
         if has_indices:
             tensors, options, indices = (*tensors, args[-1]), options[:-1], args[-1]
         written = (*outs.values(),)
-        plan = plans.get(_key(options, *tensors, *written))
+        plan = _matching(plans.get(_key(*tensors, *written), ()), options)
         if plan is None:
             try:
                 plan = _planned(operator, tensors, options, keep_layout, written)
@@ -50,37 +51,43 @@ def runner(operator: Operator, keep_layout: bool, hand_back: Callable[..., Any])
                 tally.handed_back[str(reason)] += 1
             if plan is None:  # outside the handler, so that PyTorch's error does not drag ours along
                 return hand_back(*args, **outs)
-            if len(plans) >= MAX_PLANS:
+            if sum(map(len, plans.copy().values())) >= MAX_PLANS:  # a copy, since other threads add to it
                 plans.clear()
-            plans[_key(options, *tensors, *written)] = plan  # planning may have resized the outs
+            plans.setdefault(_key(*tensors, *written), []).append((options, plan))  # the outs may have been resized
         results = plan(args[0], indices, written)
         tally.ran += 1
         return results
 
     def run_forward(image: Tensor, *options: Any, **outs: Tensor) -> Results:
-        """A short cut for the commonest call, where each microsecond is a tenth of PyTorch's own cost."""
-        alignment = image.data_ptr() % VECTOR_BYTES  # `_key`, written out
-        key = marshal.dumps(options, 2), image.size(), image.stride(), image.dtype, image.get_device(), alignment
-        plan = plans.get(key)
-        if plan is None or outs:
-            return run(image, *options, **outs)
-        results = plan(image, None, ())
-        tally.ran += 1
-        return results
+        """`run`, written out for the commonest call, where each microsecond is a tenth of PyTorch's own cost."""
+        key = image.shape, image.stride(), image.dtype, image.get_device(), image.data_ptr() % VECTOR_BYTES
+        for known, plan in plans.get(key, ()):
+            if known == options and not outs:
+                results = plan(image, None, ())
+                tally.ran += 1
+                return results
+        return run(image, *options, **outs)
 
     return run if operator.backward else run_forward
 
 
-def _key(options: tuple[Any, ...], *tensors: Tensor) -> tuple[Any, ...]:
-    """All that a plan assumes. Marshalling is the quickest way to make nested lists of integers hashable."""
-    key: tuple[Any, ...] = (marshal.dumps(options, 2),)
+def _key(*tensors: Tensor) -> tuple[Any, ...]:
+    """All that a plan assumes of its tensors."""
+    key: tuple[Any, ...] = ()
     for tensor in tensors:
-        key += tensor.size(), tensor.stride(), tensor.dtype, tensor.get_device(), tensor.data_ptr() % VECTOR_BYTES
+        key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.data_ptr() % VECTOR_BYTES
     return key
 
 
+def _matching(plans: Sequence[tuple[Options, Plan]], options: Options) -> Plan | None:
+    for known, plan in plans:
+        if known == options:
+            return plan
+    return None
+
+
 def _planned(
-    operator: Operator, tensors: Sequence[Tensor], options: Sequence[Any], keep_layout: bool, outs: Sequence[Tensor]
+    operator: Operator, tensors: Sequence[Tensor], options: Options, keep_layout: bool, outs: Sequence[Tensor]
 ) -> Plan:
     device = tensors[0].device
     call = describe(operator, tensors, options, keep_layout)

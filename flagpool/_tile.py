@@ -41,7 +41,7 @@ class Tile:
 
     reduction: Reduction
     wide: bool  # 64-bit offsets
-    paired: bool  # each 64-bit argument holds two 32-bit numbers
+    short: bool  # each 64-bit argument holds four 16-bit numbers
     blocks: int  # in each plane
     height: int
     width: int

@@ -22,7 +22,7 @@ class Choice(NamedTuple):
     warps: int = 4
     pack: bool = False  # neighbouring threads pool their results into vector stores
     run: int = 0  # positions that a thread walks along the first pooled axis; 0 does not walk
-    paired: bool = False  # two numbers to an argument, which spares the host and costs the GPU
+    few_arguments: bool = False  # spares the host and costs the GPU
 
 
 class Launch(NamedTuple):
@@ -68,12 +68,11 @@ class _Tiling:
         problem, choice = self.problem, self.choice
         runs = self.blocks[self.walk_axis] if choice.run else 1
         threads = math.prod(self.blocks) // runs
-        numbers = Numbers(self._needs_64_bits())
+        numbers = Numbers(self._needs_64_bits(), choice.few_arguments)
         strides = [self._strides(numbers, operand) for operand in range(len(problem.operands))]
         tile = Tile(
             reduction=problem.reduction,
             wide=numbers.wide,
-            paired=choice.paired and not numbers.wide,
             blocks=choice.rows // self.lanes,
             height=choice.rows * (1 if choice.neighbours else choice.planes),
             width=choice.planes if choice.neighbours else 1,
@@ -102,8 +101,9 @@ class _Tiling:
             dst=strides[DST],
             indices=strides[INDICES] if len(strides) > INDICES else Slots((), ()),
             places=numbers.strides((axis.strides.place for axis in problem.axes), [PASSED] * len(self.axes)),
+            short=numbers.are_short,  # last, when all the numbers are in
         )
-        return Launch(tile, numbers.arguments(tile.paired), ceil_div(threads * self.lanes, choice.rows) * runs)
+        return Launch(tile, numbers.arguments(), ceil_div(threads * self.lanes, choice.rows) * runs)
 
     def _axis(self, numbers: Numbers, a: int) -> TileAxis:
         axis, cut, r = self.problem.axes[a], self.cuts[a], self.reaches[a]

@@ -55,7 +55,8 @@ def _average(name: str) -> Callable[..., Tensor]:
     ) -> Tensor:
         dims = _dims(name)
         window = _window(dims, kernel_size, stride, padding)
-        return _run(False, False, dims, input, *window, ceil_mode, count_include_pad, divisor_override)
+        divisor = None if divisor_override is None else _integer(divisor_override)
+        return _run(False, False, dims, input, *window, ceil_mode, count_include_pad, divisor)
 
     return _named(name, pool)
 
@@ -134,7 +135,11 @@ def _output_size(dims: int, input: Tensor, output_size: _OutputSize) -> list[int
 def _listed(dims: int, value: Any, for_row: int) -> list[Any]:
     """An argument as ATen takes it. `for_row` is its value along the single row of a 1D pool."""
     values = value if isinstance(value, Sequence) else [value] * dims
-    return [for_row] * (dims == 1) + [v if isinstance(v, (int, SymInt)) else operator.index(v) for v in values]
+    return [for_row] * (dims == 1) + [_integer(v) for v in values]
+
+
+def _integer(value: Any) -> int | SymInt:
+    return value if isinstance(value, (int, SymInt)) else operator.index(value)
 
 
 avg_pool2d = _average("avg_pool2d")

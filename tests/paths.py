@@ -74,7 +74,7 @@ def features(tile):
         "packed stores": tile.pack > 1,
         "repeats": tile.planes > 1 and tile.width == 1,
         "several blocks": tile.width == 1 and tile.blocks * tile.lanes > 32 * tile.warps,
-        "paired numbers": tile.paired,
+        "short numbers": tile.short,
         "channels": tile.width > 1,
         "transposition": tile.transposes,
         "counts": any(axis.counted for axis in tile.axes),
@@ -82,7 +82,7 @@ def features(tile):
     return {(tile.reduction, name) for name, is_taken in taken.items() if is_taken}
 
 
-_COMMON = ("unrolled", "row vectors", "vector stores", "packed stores", "repeats", "channels", "paired numbers")
+_COMMON = ("unrolled", "row vectors", "vector stores", "packed stores", "repeats", "channels", "short numbers")
 EVERY_FEATURE = {
     *((reduction, name) for reduction in ("mean", "spread", "max", "route") for name in _COMMON),
     *((reduction, name) for reduction in ("mean", "spread") for name in ("walk", "counts", "loop")),

@@ -20,7 +20,7 @@ from flagpool._contract import describe
 from flagpool._operators import Operator
 from flagpool._planner import plan
 from flagpool._tiling import tiled
-from tests.cases import DEVICE
+from tests.cases import DEVICE, instrumented, planning_only
 
 
 def launches(operator, x, *options):
@@ -104,6 +104,36 @@ def test_a_planned_forward_takes_the_short_cut(monkeypatch):
         monkeypatch.delattr(_runner, "_key")
         assert torch.equal(F.avg_pool3d(x, 2), first)
     assert flagpool.report()["avg_pool3d"].ran == 2
+
+
+def test_calls_on_one_tensor_each_keep_their_own_plan(monkeypatch):
+    x = torch.randn(1, 2, 6, 6, 6, device=DEVICE)
+    windows = [(2,), (3,), (2, 1), (2, 2, 1), (2, 2, 1, False, False), (2, 2, 1, False, True, 1)]
+    with flagpool.enable():
+        first = [F.avg_pool3d(x, *window) for window in windows]
+        monkeypatch.delattr(_runner, "_planned")
+        again = [F.avg_pool3d(x, *window) for window in windows]
+    assert flagpool.report()["avg_pool3d"].ran == 2 * len(windows)
+    for window, *results in zip(windows, first, again, strict=True):
+        for result in results:
+            torch.testing.assert_close(result.cpu(), F.avg_pool3d(x.cpu().double(), *window).float())
+
+
+@pytest.mark.parametrize("divisor", [-(2**15), 1 - 2**15, 2**15 - 1, 2**15, 2**31 - 1])
+def test_numbers_too_large_to_pack_are_passed_whole(divisor):
+    with instrumented() as tiles, flagpool.enable():
+        result = F.avg_pool3d(torch.ones(1, 2, 4, 4, 4, device=DEVICE), 2, divisor_override=divisor)
+    assert [tile.short for tile in tiles] == [abs(divisor) < 2**15]
+    torch.testing.assert_close(result, torch.full_like(result, 8 / divisor), atol=0, rtol=1e-6)
+
+
+def test_distinct_options_do_not_outgrow_the_plan_cache(monkeypatch):
+    monkeypatch.setattr(_runner, "MAX_PLANS", 5)
+    x = torch.ones(1, 1, 2, 2, 2)
+    with planning_only(), flagpool.enable():
+        for divisor in range(1, 14):
+            F.avg_pool3d(x, 2, divisor_override=divisor)
+        assert [len(plans) for plans in _runner._plans(Operator(False, False, 3, False), False).values()] == [3]
 
 
 def test_passes_compile_side_by_side_and_leave_the_warning_filters_alone(monkeypatch):

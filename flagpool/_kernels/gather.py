@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from flagpool._kernels.averages import means, sums, zeros
-from flagpool._kernels.indexing import bounds, device_function, divide, fetch, locate, static, unpaired
+from flagpool._kernels.indexing import bounds, device_function, divide, fetch, locate, static, unpacked
 from flagpool._kernels.maxima import maxima, merged, merged_lanes, routed, without_padding
 from flagpool._kernels.memory import store
 
@@ -13,8 +13,8 @@ from flagpool._kernels.memory import store
 def gather(src: tl.tensor, dst: tl.tensor, indices: tl.tensor, numbers: tl.tuple, TILE: tl.constexpr) -> None:
     """Small windows are unrolled. Others are covered in turns of a loop, and shared among lanes of threads."""
     ROWS: tl.constexpr = TILE.height // TILE.lanes
-    if TILE.paired:
-        numbers = unpaired(numbers)
+    if TILE.short:
+        numbers = unpacked(numbers)
     threads, divisor, turns = fetch(numbers, static(TILE.totals), TILE.wide)
     first = tl.program_id(0).to(threads.dtype) * TILE.blocks
     row = tl.arange(0, TILE.height)
@@ -62,7 +62,7 @@ def _advanced(origins: tl.tuple, turn: tl.tensor, numbers: tl.tuple, TILE: tl.co
     """The origins of one turn's part of the windows."""
     moved = []
     for a in tl.static_range(len(origins) - 1, -1, -1):
-        turn, along = divide(turn, *fetch(numbers, static(TILE.axes[a].turns), TILE.wide))
+        turn, along = divide(turn, fetch(numbers, static(TILE.axes[a].turns), TILE.wide))
         moved = [origins[a] + along * TILE.axes[a].span] + moved
     return moved
 

@@ -18,11 +18,10 @@ def static(part: Any) -> Any:
 
 
 @device_function
-def unpaired(words: tl.tuple) -> tl.tuple:
+def unpacked(words: tl.tuple) -> tl.tuple:
     numbers = []
-    for i in tl.static_range(len(words)):
-        word = tl.cast(words[i], tl.int64)
-        numbers += [word.to(tl.int32), (word >> 32).to(tl.int32)]
+    for i in tl.static_range(4 * len(words)):
+        numbers += [(tl.cast(words[i // 4], tl.uint64) >> i % 4 * 16).to(tl.int16).to(tl.int32)]
     return numbers
 
 
@@ -40,14 +39,14 @@ def fetch(numbers: tl.tuple, SLOTS: tl.constexpr, WIDE: tl.constexpr) -> tl.tupl
 
 
 @device_function
-def divide(number: tl.tensor, divisor: tl.tensor, multiplier: tl.tensor, shift: tl.tensor) -> tl.tuple:
-    """Quotient and remainder of a number that is not negative. A multiply is far cheaper than a division."""
-    if number.dtype == tl.int64:
-        quotient = number // divisor
+def divide(number: tl.tensor, divisor: tl.tuple) -> tl.tuple:
+    """Quotient and remainder of a number that is not negative. A divisor may bring a multiplier and a shift."""
+    if len(divisor) == 1:
+        quotient = number // divisor[0]
     else:
-        product = number.to(tl.uint32).to(tl.uint64) * multiplier.to(tl.uint32).to(tl.uint64)
-        quotient = (product >> shift.to(tl.uint64)).to(tl.int32)
-    return quotient, number - quotient * divisor
+        product = number.to(tl.uint32).to(tl.uint64) * divisor[1].to(tl.uint32).to(tl.uint64)
+        quotient = (product >> divisor[2].to(tl.uint64)).to(tl.int32)
+    return quotient, number - quotient * divisor[0]
 
 
 @device_function
@@ -55,14 +54,15 @@ def window(
     position: tl.tensor, numbers: tl.tuple, SLOTS: tl.constexpr, DILATION: tl.constexpr, WIDE: tl.constexpr
 ) -> tl.tuple:
     """The first cell of a window that is inside the source, and where the window or the source ends."""
-    source, step, first, last, scale, multiplier, shift = fetch(numbers, SLOTS, WIDE)
+    values = fetch(numbers, SLOTS, WIDE)
+    source, step, first, last = values[:4]
     start, stop = position * step + first, position * step + last
     if DILATION > 1:
         start += (tl.maximum(-start, 0) + DILATION - 1) // DILATION * DILATION
     start, stop = tl.maximum(start, 0), tl.maximum(stop, 0)
     if SLOTS.indices[4] >= 0 or SLOTS.factors[4] > 1:  # a scale of 1 would fold away too, but only late and slowly
-        start, _ = divide(start, scale, multiplier, shift)
-        stop, _ = divide(stop, scale, multiplier, shift)
+        start, _ = divide(start, values[4:])
+        stop, _ = divide(stop, values[4:])
     return start, tl.minimum(stop, source)
 
 
@@ -79,18 +79,18 @@ def locate(
     plane = (row // TILE.blocks)[:, None] if STACKED else tl.arange(0, TILE.planes)[None, :]
     positions = []
     for a in tl.static_range(len(TILE.axes) - 1, -1, -1):
-        blocks, multiplier, shift = fetch(numbers, static(TILE.axes[a].blocks), TILE.wide)
+        blocks = fetch(numbers, static(TILE.axes[a].blocks), TILE.wide)
         if a == TILE.walk_axis:
             block = rest * 0
         elif a == 0:
             block = rest
         else:
-            rest, block = divide(rest, blocks, multiplier, shift)
+            rest, block = divide(rest, blocks)
         if a == TILE.plane_axis:
             if TILE.width > 1:
                 block = block * TILE.planes + plane
             else:
-                block += tl.minimum(plane * blocks, fetch(numbers, static(TILE.sizes), TILE.wide)[a] - blocks)
+                block += tl.minimum(plane * blocks[0], fetch(numbers, static(TILE.sizes), TILE.wide)[a] - blocks[0])
         positions = [block * TILE.axes[a].block] + positions
     return positions
 

@@ -17,7 +17,7 @@ def walk(src: tl.tensor, dst: tl.tensor, indices: tl.tensor, numbers: tl.tuple, 
     DEPTH: tl.constexpr = TILE.walk_axis
     threads, divisor, run = fetch(numbers, static(TILE.totals), TILE.wide)
     runs = fetch(numbers, static(TILE.axes[DEPTH].blocks), TILE.wide)
-    program, own_run = divide(tl.program_id(0).to(threads.dtype), *runs)
+    program, own_run = divide(tl.program_id(0).to(threads.dtype), runs)
     first = program * TILE.blocks
     positions = locate(first, tl.arange(0, TILE.height), threads, numbers, TILE.width == 1, TILE)
     origins, limits = bounds(positions, threads * 0, numbers, TILE)

@@ -36,4 +36,4 @@ def _plain(problem: Problem) -> Choice:
     cuts = Draft(problem, along_rows=True).cuts
     for a in problem.pooled[-1:]:
         cuts[a] = Cut(1, 4)
-    return Choice(tuple(cuts), paired=True)
+    return Choice(tuple(cuts), few_arguments=True)
