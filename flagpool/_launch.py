@@ -1,5 +1,6 @@
 """Compiles a tiled problem and launches it, on a GPU or in Triton's interpreter."""
 
+import dataclasses
 import functools
 import threading
 import warnings
@@ -51,6 +52,7 @@ def build(tile: Tile, numbers: int, operands: Pointers, target: Any) -> Any:
     """Calling the kernel would compile it too, but once more for each integer that is 1 or a multiple of 16."""
     import triton
 
+    tile = dataclasses.replace(tile, ptx=target.backend == "cuda")
     types = ["*" + _TRITON_TYPES[dtype] for dtype, _ in operands] + ["constexpr"]
     signature: dict[str, Any] = dict(zip(("src", "dst", "indices"), types, strict=False))
     constants: dict[str, Any] = {"TILE": tile} if len(operands) > 2 else {"indices": None, "TILE": tile}

@@ -73,3 +73,5 @@ class Tile:
     dst: Slots
     indices: Slots
     places: Slots
+
+    ptx: bool = False  # the target takes NVIDIA's own instructions

@@ -166,7 +166,7 @@ def counts(
     TILE: tl.constexpr,
 ) -> tl.tuple:
     """What each point of a grid of the forward's outputs is divided by, or the inverse of that."""
-    points = [1 / divisor if INVERSE else divisor]
+    points = [_reciprocal(divisor, TILE) if INVERSE else divisor]
     for a in tl.static_range(len(corner)):
         grown = []
         if TILE.axes[a].counted:
@@ -174,7 +174,7 @@ def counts(
             for i in tl.static_range(len(GRID.offsets[a])):
                 start, stop = window(corner[a] + GRID.offsets[a][i], numbers, static(TILE.axes[a].counts), 1, TILE.wide)
                 count = tl.maximum(stop - start, 1).to(divisor.dtype)  # a masked-off window may be empty
-                factors += [1 / count if INVERSE else count]
+                factors += [_reciprocal(count, TILE) if INVERSE else count]
             for i in tl.static_range(len(points)):
                 grown += [points[i] * factor for factor in factors]
         else:
@@ -182,3 +182,13 @@ def counts(
                 grown += [points[i]] * len(GRID.offsets[a])
         points = grown
     return points
+
+
+@device_function
+def _reciprocal(count: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """`1 / x` spends six more instructions on huge and tiny floats, and a count is neither."""
+    if TILE.ptx and count.dtype == tl.float32:
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [count], tl.float32, True, 1)
+    else:
+        result = 1 / count
+    return result
