@@ -7,6 +7,8 @@ from flagpool._planner.overlap import lengthen_walk, share_overlap
 from flagpool._problem import DST, SRC, VECTOR_BYTES, Problem
 from flagpool._tiling import Choice
 
+_HALO, _WIDE_HALO = 4, 20  # rereads of a cell: beyond a strided window's, and about a sliding 3x3x3's
+
 
 def channel_axis(problem: Problem) -> int | None:
     """An untouched axis along which the neighbours in memory lie, if it is long enough for vectors."""
@@ -37,15 +39,15 @@ def across_channels(problem: Problem, channels: int) -> tuple[Problem, Choice]:
     # Repeats share no arithmetic here. They only keep more bytes in flight.
     repeats = 1 if lanes > 1 or draft.run or rereads > 1 or not draft.is_large else min(draft.repeats(), 2)
 
-    has_wide_halo = rereads >= 20 and len(problem.pooled) > 1
+    has_wide_halo = rereads >= _WIDE_HALO and len(problem.pooled) > 1
     if vector > 1 and lanes == 1 and not transposes and not has_wide_halo:  # threads follow memory
         return problem, Choice(cuts, 1, channels, vector, True, 4 * WARP * repeats, 4, False, draft.run)
 
     # A tile is a cache line of channels, or half of one, by positions that share sectors of dst or halos of src.
     has_full_vectors = vector * problem.operands[SRC].itemsize == VECTOR_BYTES
     width = LINE_BYTES // problem.operands[SRC].itemsize // (1 if transposes and has_full_vectors else 2)
-    pack = transposes and lanes == 1 and problem.outputs * 2 > problem.inputs
-    if pack and rereads > 4 and not has_full_vectors:
+    pack = transposes and lanes == 1 and draft.writes_much
+    if pack and rereads > _HALO and not has_full_vectors:
         width //= 2  # more positions, for longer stores
     planes = max(min(power_of_two(axis.windows.size), width, 16 * WARP * vector // lanes), vector, 2)
     warps = 4
@@ -66,7 +68,7 @@ def _vector(draft: Draft, channels: int, rereads: float, transposes: bool) -> in
     problem = draft.problem
     full = problem.vector(SRC if problem.axes[channels].strides.src == 1 else DST, channels)
     if not problem.is_sum and rereads > 1:
-        return min(full, 2 if rereads >= 20 else 4)  # every cell has an index too
-    if problem.window_cells > 27 or problem.outputs < busy(2 * full) or (rereads > 4 and not transposes):
+        return min(full, 2 if rereads >= _WIDE_HALO else 4)  # every cell has an index too
+    if problem.window_cells > 27 or problem.outputs < busy(2 * full) or (rereads > _HALO and not transposes):
         return min(full, max(8 // problem.operands[SRC].itemsize, 2))
-    return min(full, 4) if rereads > 4 and problem.window_cells > 8 else full
+    return min(full, 4) if rereads > _HALO and problem.window_cells > 8 else full

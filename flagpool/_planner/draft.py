@@ -30,6 +30,7 @@ class Draft:
         self.run = 0
         self.is_large = is_large(problem)
         self.expands = problem.outputs > 1.5 * problem.inputs
+        self.writes_much = 2 * problem.outputs > problem.inputs  # so that packed stores pay
         self.is_stencil = not problem.irregular and any(w.overlap for w in self.windows)
 
     @property

@@ -32,13 +32,18 @@ def along_rows(problem: Problem) -> Choice:
     draft.planes = planes * blocks
     lengthen_walk(draft)
 
-    pack = draft.lanes == draft.results == 1 and planes >= 4 and problem.outputs * 2 > problem.inputs
-    if draft.loads == 1 and any(axis.counts for axis in problem.axes) and not draft.run:
-        pack = False  # Triton would pack the lone load instead, and then work out each element's count by itself
-    if draft.run and not problem.irregular:
-        pack = False  # each step would wait for a barrier
+    pack = planes >= 4 and _may_pack(draft)
     cuts, threads = tuple(draft.cuts), max(draft.lanes, 4 * WARP)
     return Choice(cuts, draft.vector, plane_axis, planes, False, threads * blocks, threads // WARP, pack, draft.run)
+
+
+def _may_pack(draft: Draft) -> bool:
+    if draft.lanes > 1 or draft.results > 1 or not draft.writes_much:
+        return False
+    if draft.run:
+        return draft.problem.irregular  # each step waits for a barrier, which only long steps can hide
+    # Triton would pack a lone load instead, and then work out each element's count by itself.
+    return draft.loads > 1 or not any(axis.counts for axis in draft.problem.axes)
 
 
 def _cut_even(draft: Draft, row: int) -> int:
@@ -106,10 +111,8 @@ def _unroll_row(draft: Draft, row: int) -> bool:
 
     if w.overlap and not draft.is_large:
         vector = min(vector, 2 if w.step > 1 else 4)  # a small input needs the threads more than the vectors
-    elif w.overlap and (not draft.problem.is_sum or w.taps > 4):
-        vector = min(
-            vector, 2 if w.step == 1 and not draft.problem.is_sum else 4
-        )  # a wider block runs out of registers
+    elif w.overlap and (not problem.is_sum or w.taps > 4):  # a wider block runs out of registers
+        vector = min(vector, 2 if w.step == 1 and not problem.is_sum else 4)
     if w.step == 1:
         vector = min(vector, max(store, 2))
     while True:
