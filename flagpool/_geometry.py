@@ -69,6 +69,10 @@ class Windows(NamedTuple):
         return max(min(times, self.size, self.source), 1)
 
     @property
+    def growth(self) -> float:
+        return self.size / self.source
+
+    @property
     def is_untouched(self) -> bool:
         return self == untouched(self.size)
 

@@ -41,6 +41,7 @@ CASES = {
     "channels": busy("avg_pool2d", (1, 16, 6, 5), {**K3S1, "count_include_pad": False}, CL),
     "transposed channels": busy("avg_pool3d", (1, 24, 4, 4, 8), {"kernel_size": 2}, CL),
     "walked channels": busy("avg_pool3d", (1, 8, 8, 3, 8), K3S1, CL),
+    "uneven channels": busy("adaptive_avg_pool2d", (1, 8, 14, 11), {"output_size": (4, 3)}, CL),
     "whole channels": idle("adaptive_avg_pool3d", (1, 16, 4, 12, 12), {"output_size": 1}, CL),
     "passes by axis": busy("avg_pool3d", (1, 1, 9, 9, 12), {"kernel_size": 9, "stride": 1, "padding": 4}),
     "passes by axis, counted": busy(
@@ -48,6 +49,10 @@ CASES = {
     ),
     "passes by stride": busy("avg_pool3d", (1, 2, 9, 10, 12), {"kernel_size": 7, "stride": 2, "padding": 3}),
     "passes by row": busy("avg_pool2d", (1, 4, 12, 12), {"kernel_size": 10, "stride": 1}),
+    "passes by depth": busy("avg_pool3d", (1, 4, 8, 7, 7), {**K3S2, "stride": (1, 2, 2)}),
+    "passes by bins": busy("adaptive_avg_pool3d", (1, 8, 16, 14, 16), {"output_size": (4, 3, 3)}),
+    "passes by bins, walked": busy("adaptive_avg_pool3d", (1, 1, 17, 14, 16), {"output_size": (5, 3, 5)}),
+    "passes by bins, enlarged": busy("adaptive_avg_pool3d", (1, 2, 5, 5, 7), {"output_size": (9, 11, 12)}),
     "passes by layout": busy("avg_pool3d", (1, 2, 8, 6, 8), K3S2, {"permute": [0, 1, 4, 3, 2]}),
     "passes by factor": idle(
         "avg_pool1d", (1, 24, 90), {"kernel_size": 36, "stride": 1, "padding": 3}, dtype="float32"

@@ -98,6 +98,14 @@ def test_functional_returns_indices_and_raises_pytorchs_errors():
         flagpool.functional.avg_pool1d(x, 3, padding=2)
 
 
+def test_functional_refuses_a_float_that_equals_a_planned_integer():
+    x = torch.randn(1, 2, 4, 4, device=DEVICE)
+    flagpool.functional.avg_pool2d(x, 2, divisor_override=2)
+    for kernel, divisor in ((2.0, 2), (2, 2.0)):
+        with pytest.raises(TypeError):
+            flagpool.functional.avg_pool2d(x, kernel, divisor_override=divisor)
+
+
 def test_functional_works_where_the_kernels_cannot():
     program = """
 import torch, flagpool

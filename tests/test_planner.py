@@ -38,8 +38,13 @@ def small_clips():
     return [(2, 16, rng.randint(8, 40), rng.randint(14, 64), rng.randint(14, 64)) for _ in range(200)]
 
 
+def single_volumes():
+    rng = random.Random(2)
+    return [(1, 1, rng.randint(20, 160), rng.randint(60, 260), rng.randint(60, 260)) for _ in range(200)]
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("shapes", [workloads.scan_shapes, small_clips])
+@pytest.mark.parametrize("shapes", [workloads.scan_shapes, small_clips, single_volumes])
 def test_200_input_sizes_need_at_most_40_kernels(shapes, dtype):
     tiles = set()
     for shape in shapes():
@@ -81,8 +86,10 @@ def test_no_window_unrolls_without_bound():
     for call in random_calls(3000):
         for launch in launches(*call):
             tile = launch.tile
-            assert math.prod(map(len, tile.loads.offsets)) <= 48, call
-            assert sum(len(group) for stage in tile.folds for group in stage if len(group) > 1) <= 400, call
+            loads = math.prod(map(len, tile.loads.offsets))
+            terms = sum(len(group) for stage in tile.folds for group in stage if len(group) > 1)
+            assert loads <= 48, call
+            assert loads * terms <= 25_000, call  # compile time follows the product
             assert 1 <= tile.warps <= 16, call
             assert 1 <= tile.height * tile.width / (32 * tile.warps) <= 16, call
             assert tile.blocks >= 1, call
@@ -161,6 +168,14 @@ def test_sliding_averages_cost_the_sum_of_their_sides(size, layout):
     for side in range(2, 33):
         for launch in launches(Operator(False, False, 3, False), x, [side], [1], [side // 2]):
             assert not launch.tile.loops, side
+
+
+@pytest.mark.parametrize("shape", [(8, 96, 16, 32, 32), (16, 64, 16, 56, 60), (4, 256, 8, 20, 20)], ids=str)
+def test_a_half_precision_head_moves_its_large_side_in_vectors(shape):
+    x = torch.empty(shape, dtype=torch.float16, device="meta")
+    reading, _, _, writing = (launch.tile for launch in launches(Operator(False, True, 3, False), x, [4, 7, 7]))
+    assert reading.width >= 4
+    assert writing.width >= 4
 
 
 def test_distinct_shapes_do_not_grow_host_memory_without_bound(monkeypatch):

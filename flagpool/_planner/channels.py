@@ -2,9 +2,11 @@
 
 import math
 
+from flagpool._planner.bins import SMALL
 from flagpool._planner.draft import LINE_BYTES, WARP, Draft, busy, power_of_two
-from flagpool._planner.overlap import lengthen_walk, share_overlap
+from flagpool._planner.overlap import lengthen_walk, share_overlap, try_walk
 from flagpool._problem import DST, SRC, VECTOR_BYTES, Problem
+from flagpool._reach import Cut
 from flagpool._tiling import Choice
 
 _HALO, _WIDE_HALO = 4, 20  # rereads of a cell: beyond a strided window's, and about a sliding 3x3x3's
@@ -27,15 +29,15 @@ def across_channels(problem: Problem, channels: int) -> tuple[Problem, Choice]:
     axis, draft = problem.axes[channels], Draft(problem, along_rows=False)
     transposes = axis.strides[:2] not in ((1, 1), (0, 1))
     rereads = math.prod(w.rereads for w in draft.windows)
-    vector = draft.planes = _vector(draft, channels, rereads, transposes)
-    draft.cut_outer_axes()
-    draft.add_lanes(most=128)
-    if not problem.irregular:
+    draft.planes = _vector(draft, channels, rereads, transposes)
+    if problem.irregular:
+        _cut_uneven(draft, channels, transposes)
+    else:
+        draft.cut_outer_axes()
+        draft.add_lanes(most=128)
         share_overlap(draft)
-    elif draft.expands and draft.results == draft.lanes == 1:
-        draft.unroll_a_period(outermost=True)
     lengthen_walk(draft)
-    lanes, cuts = draft.lanes, tuple(draft.cuts)
+    vector, lanes, cuts = draft.planes, draft.lanes, tuple(draft.cuts)
     # Repeats share no arithmetic here. They only keep more bytes in flight.
     repeats = 1 if lanes > 1 or draft.run or rereads > 1 or not draft.is_large else min(draft.repeats(), 2)
 
@@ -61,6 +63,28 @@ def across_channels(problem: Problem, channels: int) -> tuple[Problem, Choice]:
     order.insert(problem.pooled[0], channels)  # so that a program's positions are neighbours
     reordered = problem._replace(axes=tuple(problem.axes[a] for a in order))
     return reordered, choice._replace(cuts=tuple(cuts[a] for a in order), plane_axis=problem.pooled[0])
+
+
+def _cut_uneven(draft: Draft, channels: int, transposes: bool) -> None:
+    problem, outer = draft.problem, draft.outer
+    src, dst = (operand.itemsize for operand in problem.operands[:2])
+    if src < dst and len(outer) <= 2 and draft.threads >= busy(0.5):
+        # The first pass of a head, which sees inputs of every size. So its cuts come from a menu.
+        draft.planes = min(draft.planes, 4)
+        menu = (4, 4) if all(draft.windows[a].taps <= SMALL for a in outer[-1:]) else (8, 2)
+        for a, taps in zip(reversed(outer), menu, strict=False):
+            draft.cuts[a] = Cut(1, taps)
+        return
+    draft.cut_outer_axes()
+    draft.add_lanes(most=128)
+    if not draft.expands or draft.results > 1 or draft.lanes > 1 or draft.unroll_a_period(outermost=True):
+        return
+    if len(outer) == 2 and draft.is_large and not transposes:
+        depth, height = (draft.windows[a] for a in outer)
+        if depth.growth > 1.5 and max(depth.taps, height.taps) <= 2 and try_walk(draft):
+            draft.cuts[outer[1]] = Cut(1, 2)
+            if src > dst and draft.planes > 2:  # two loads from a float32 buffer fill one store
+                draft.planes = problem.vector(DST, channels)
 
 
 def _vector(draft: Draft, channels: int, rereads: float, transposes: bool) -> int:

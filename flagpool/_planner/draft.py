@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from flagpool._geometry import Windows, ceil_div
-from flagpool._problem import DST, Problem
+from flagpool._problem import DST, INDICES, SRC, Problem
 from flagpool._reach import Cut, Reach, reaches, turns
 
 _BUSY_THREADS = 2**15
@@ -142,8 +142,7 @@ class Draft:
             return False
         a = self.outer[0 if outermost else -1]
         w = self.windows[a]
-        # A handful of bins marks a head that sees inputs of every size, and has a short period only by chance.
-        if not (max(w.step, w.scale) <= MAX_PERIOD <= min(w.size, w.source) and self.may_block(a, w.scale)):
+        if not (has_short_period(w) and self.may_block(a, w.scale)):
             return False
         has_planes = len(self.cuts) > len(self.problem.pooled)
         return self.try_cuts(a, [Cut(w.scale * periods) for periods in ((1,) if has_planes else (2, 1))])
@@ -174,6 +173,26 @@ def is_large(problem: Problem) -> bool:
 def can_unroll(w: Windows) -> bool:
     """A window far longer than its source would be mostly masked-off loads."""
     return w.scale <= MAX_PERIOD and len(w.cells(0)) <= min(MAX_LENGTH, w.source + 2)
+
+
+def has_short_period(w: Windows) -> bool:
+    """A handful of bins does not count. It marks a head that sees inputs of every size, and repeats by chance."""
+    return max(w.step, w.scale) <= MAX_PERIOD <= min(w.size, w.source)
+
+
+def row_repeats(problem: Problem) -> bool:
+    """Whether a row's uneven windows repeat after whole vectors, so that they can be compiled in."""
+    row = len(problem.axes) - 1
+    w = problem.axes[row].windows
+    is_periodic = row in problem.pooled and 1 < w.scale <= MAX_PERIOD and 1 < w.step <= MAX_PERIOD
+    return is_periodic and (
+        math.gcd(load_vector(problem, row), w.step) >= 4 or problem.vector(DST, row) == w.scale >= 4
+    )
+
+
+def load_vector(problem: Problem, row: int) -> int:
+    has_scattered_indices = problem.reduction == "route" and problem.vector(INDICES, row) == 1
+    return 1 if has_scattered_indices else problem.vector(SRC, row)
 
 
 def has_one_window(w: Windows, block: int) -> bool:

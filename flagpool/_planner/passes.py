@@ -6,7 +6,8 @@ Each pass is a problem of its own. Between them lies a dense float32 buffer (flo
 import math
 
 from flagpool._geometry import Windows, ceil_div, dense_strides, untouched, whole
-from flagpool._planner.draft import MAX_LENGTH, is_large
+from flagpool._planner.bins import SMALL
+from flagpool._planner.draft import MAX_LENGTH, busy, has_short_period, is_large, row_repeats
 from flagpool._problem import DST, SRC, Axis, Operand, Problem, simplified
 
 _FEW_OUTPUTS = 128  # a window is shared within one program at most, and a large GPU runs more programs than this
@@ -20,7 +21,7 @@ def passes(problem: Problem) -> list[Problem]:
         return [problem]
     if _is_transposed(problem):
         return [part for half in _transposed_afterwards(problem) for part in passes(half)]
-    halves = _by_axes(problem) or _by_factors(problem) or _by_chunks(problem)
+    halves = (_by_rows if problem.irregular else _by_axes)(problem) or _by_factors(problem) or _by_chunks(problem)
     return [problem] if not halves else [part for half in _split(problem, halves) for part in passes(half)]
 
 
@@ -43,7 +44,7 @@ def _transposed_afterwards(problem: Problem) -> list[Problem]:
 def _by_axes(problem: Problem) -> Halves:
     """Overlapping windows cost the sum of their sides in passes, against their product in one."""
     windows = {a: problem.axes[a].windows for a in problem.pooled}
-    if problem.irregular or len(windows) < 2:
+    if len(windows) < 2:
         return {}
     depth, *_, row = windows
     wide = [a for a, w in windows.items() if w.rereads > 1.5]
@@ -55,6 +56,9 @@ def _by_axes(problem: Problem) -> Halves:
     # Strides leave one of two passes so little to do that they beat a loop over large windows.
     if is_deep and w.step > 1 and problem.window_cells > 64:
         return _postponed(problem, [depth])
+    # A walk would leave each thread one position of such a row, which is too little to pay for a step.
+    if is_deep and windows[depth].slides and w.scale > w.step and (problem.vector(DST, row) % w.scale or w.scale > 4):
+        return _postponed(problem, problem.pooled[1:])
     # The backward of a classifier head gives each thread a whole row, whose stores scatter unless they are one vector.
     scatters = w.covers_most and w.size > max(w.source, problem.vector(DST, row)) and row == len(problem.axes) - 1
     if scatters or (is_deep and w.scale > 1 and problem.window_cells >= 64):
@@ -68,6 +72,32 @@ def _most_rereads(problem: Problem, axes: int) -> int:
     if vector == 1:
         return 64 if axes > 2 else 25
     return 125 if axes > 2 else 64
+
+
+def _by_rows(problem: Problem) -> Halves:
+    """Uneven windows along the row rule out vectors. If that axis has a pass of its own, the larger pass gets them.
+
+    It pays mostly in half precision, where a byte of traffic buys half as many instructions for each element.
+    """
+    row, outer = len(problem.axes) - 1, problem.pooled[:-1]
+    has_rows = bool(outer) and row in problem.pooled and problem.axes[row].strides.src == 1
+    if not has_rows or not is_large(problem) or row_repeats(problem):
+        return {}
+    w, growth = problem.axes[row].windows, math.prod(problem.axes[a].windows.growth for a in outer)
+    is_half = problem.operands[SRC].itemsize == 2
+    if growth < 1 and problem.vector(SRC, row) >= 4:
+        if problem.reduction == "spread":  # of an enlargement, where each cell has a weight to work out too
+            pays = w.scale > 1 and growth < 1 / 1.5
+        else:
+            pays = is_half and growth < 1 / 5 and problem.inputs * growth >= busy(4)
+        return _postponed(problem, [row]) if pays else {}
+    if len(outer) < 2 or w.growth <= 1 or w.step == 1 or problem.vector(DST, row) < 4:
+        return {}
+    depth, planes = problem.axes[outer[0]].windows, problem.axes[0].windows.size if outer[0] else 1
+    copies_depths = is_half and depth.step == 1 and 1 < depth.scale <= SMALL and growth > 5
+    lacks_planes = planes < 8 if is_half else planes < 4 and w.growth < SMALL  # to share the index arithmetic
+    pays = copies_depths or (lacks_planes and growth > 2.5 and not has_short_period(depth))
+    return _postponed(problem, outer) if pays else {}
 
 
 def _by_factors(problem: Problem) -> Halves:

@@ -6,16 +6,17 @@ from flagpool._geometry import ceil_div
 from flagpool._planner.bins import SMALL, cut_bins
 from flagpool._planner.draft import (
     MAX_LOADS,
-    MAX_PERIOD,
     WARP,
     Draft,
     busy,
     can_unroll,
     has_one_window,
+    load_vector,
     power_of_two,
+    row_repeats,
 )
 from flagpool._planner.overlap import lengthen_walk, share_overlap
-from flagpool._problem import DST, INDICES, SRC, VECTOR_BYTES, Problem
+from flagpool._problem import DST, SRC, VECTOR_BYTES, Problem
 from flagpool._reach import Cut
 from flagpool._tiling import Choice
 
@@ -62,11 +63,9 @@ def _cut_even(draft: Draft, row: int) -> int:
 
 def _cut_uneven(draft: Draft, row: int) -> int:
     """Compiles the row in if its windows repeat after whole vectors. Returns the repeats that suit."""
-    problem, w = draft.problem, draft.windows[row]
-    is_periodic = row in problem.pooled and 1 < w.scale <= MAX_PERIOD and 1 < w.step <= MAX_PERIOD
-    in_vectors = math.gcd(_load_vector(problem, row), w.step) >= 4 or problem.vector(DST, row) == w.scale >= 4
+    problem = draft.problem
     needs_no_lanes = all(draft.windows[a].taps <= SMALL for a in draft.outer)
-    if is_periodic and in_vectors and needs_no_lanes and _unroll_row(draft, row):
+    if row_repeats(problem) and needs_no_lanes and _unroll_row(draft, row):
         return cut_bins(draft, draft.outer)
     draft.vector = 1
     return cut_bins(draft, problem.pooled)
@@ -76,7 +75,7 @@ def _planes(draft: Draft, repeats: int, available: int) -> int:
     """A thread repeats its block in planes far apart, as far as there are planes and threads to spare."""
     on_the_menu = draft.problem.irregular and draft.results == 1
     while -available % repeats > available // 4:
-        repeats = 1 if on_the_menu else repeats // 2
+        repeats = 1 if on_the_menu and (repeats <= 4 or not draft.run) else repeats // 2
     # Halving suits more sizes, but these kinds cannot afford a series of kernels.
     all_or_nothing = on_the_menu or draft.is_stencil
     while repeats > 1 and draft.threads / repeats < busy(0.5 if on_the_menu else 2):
@@ -91,15 +90,10 @@ def _blocks(draft: Draft, repeats: int) -> int:
     return blocks if is_light and draft.threads >= busy(2 * blocks) else 1
 
 
-def _load_vector(problem: Problem, row: int) -> int:
-    has_scattered_indices = problem.reduction == "route" and problem.vector(INDICES, row) == 1
-    return 1 if has_scattered_indices else problem.vector(SRC, row)
-
-
 def _unroll_row(draft: Draft, row: int) -> bool:
     """Compiles the row's windows in, with a block that makes whole vectors on the larger side."""
     problem, w = draft.problem, draft.windows[row]
-    vector, store = _load_vector(problem, row), problem.vector(DST, row)
+    vector, store = load_vector(problem, row), problem.vector(DST, row)
     draft.vector = vector
     if w.covers_most and draft.try_cuts(row, [Cut(w.size)]):
         return True
@@ -137,7 +131,7 @@ def _sliding_block(problem: Problem, taps: int, vector: int, store: int) -> int:
 
 def _try_row(draft: Draft, row: int, block: int) -> bool:
     w = draft.windows[row]
-    is_long_and_alone = not w.overlap and w.taps > 4 * _load_vector(draft.problem, row)  # lanes coalesce it better
+    is_long_and_alone = not w.overlap and w.taps > 4 * load_vector(draft.problem, row)  # lanes coalesce it better
     return not is_long_and_alone and draft.try_cuts(row, [Cut(block)], MAX_LOADS if w.overlap else 4)
 
 
@@ -151,7 +145,7 @@ def _loop_over_row(draft: Draft, row: int) -> None:
         draft.cuts[row] = Cut(block, min(w.extent(block), 4))
         return
     if w.dilation == 1:
-        draft.vector = math.gcd(_load_vector(problem, row), w.step, w.first, w.last)
+        draft.vector = math.gcd(load_vector(problem, row), w.step, w.first, w.last)
     loads = ceil_div(w.taps, draft.vector)
     most = 4 if draft.vector * problem.operands[SRC].itemsize == VECTOR_BYTES else 8
     if w.overlap and w.step < 4:  # neighbouring positions coalesce already
