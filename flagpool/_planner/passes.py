@@ -77,27 +77,38 @@ def _most_rereads(problem: Problem, axes: int) -> int:
 def _by_rows(problem: Problem) -> Halves:
     """Uneven windows along the row rule out vectors. If that axis has a pass of its own, the larger pass gets them.
 
-    It pays mostly in half precision, where a byte of traffic buys half as many instructions for each element.
+    It pays mostly in half precision, where an element's traffic buys half as many instructions.
     """
     row, outer = len(problem.axes) - 1, problem.pooled[:-1]
     has_rows = bool(outer) and row in problem.pooled and problem.axes[row].strides.src == 1
     if not has_rows or not is_large(problem) or row_repeats(problem):
         return {}
-    w, growth = problem.axes[row].windows, math.prod(problem.axes[a].windows.growth for a in outer)
-    is_half = problem.operands[SRC].itemsize == 2
-    if growth < 1 and problem.vector(SRC, row) >= 4:
-        if problem.reduction == "spread":  # of an enlargement, where each cell has a weight to work out too
-            pays = w.scale > 1 and growth < 1 / 1.5
-        else:
-            pays = is_half and growth < 1 / 5 and problem.inputs * growth >= busy(4)
-        return _postponed(problem, [row]) if pays else {}
-    if len(outer) < 2 or w.growth <= 1 or w.step == 1 or problem.vector(DST, row) < 4:
-        return {}
-    depth, planes = problem.axes[outer[0]].windows, problem.axes[0].windows.size if outer[0] else 1
-    copies_depths = is_half and depth.step == 1 and 1 < depth.scale <= SMALL and growth > 5
-    lacks_planes = planes < 8 if is_half else planes < 4 and w.growth < SMALL  # to share the index arithmetic
-    pays = copies_depths or (lacks_planes and growth > 2.5 and not has_short_period(depth))
-    return _postponed(problem, outer) if pays else {}
+    growth = math.prod(problem.axes[a].windows.growth for a in outer)
+    if growth < 1:
+        return _postponed(problem, [row]) if _pays_to_load_vectors(problem, row, growth) else {}
+    return _postponed(problem, outer) if _pays_to_store_vectors(problem, row, growth) else {}
+
+
+def _pays_to_load_vectors(problem: Problem, row: int, growth: float) -> bool:
+    """`growth` is that of the other axes, which must leave the row's pass little to read."""
+    if problem.vector(SRC, row) < 4:
+        return False
+    if problem.reduction == "spread":  # of an enlargement, where each cell has a weight to work out too
+        return problem.axes[row].windows.scale > 1 and growth < 1 / 1.5
+    return problem.operands[SRC].itemsize == 2 and growth < 1 / 5 and problem.inputs * growth >= busy(4)
+
+
+def _pays_to_store_vectors(problem: Problem, row: int, growth: float) -> bool:
+    """One pass is as good if it has planes, or a period of depths, to share its index arithmetic."""
+    w, is_half = problem.axes[row].windows, problem.operands[SRC].itemsize == 2
+    if len(problem.pooled) < 3 or w.growth <= 1 or w.step == 1 or problem.vector(DST, row) < 4:
+        return False
+    depth = problem.axes[problem.pooled[0]].windows
+    if is_half and depth.step == 1 and 1 < depth.scale <= SMALL and growth > 5:
+        return True  # the second pass stores each sum at several depths
+    planes = problem.axes[0].windows.size if problem.pooled[0] else 1
+    lacks_planes = planes < 8 if is_half else planes < 4 and w.growth < SMALL
+    return lacks_planes and growth > 2.5 and not has_short_period(depth)
 
 
 def _by_factors(problem: Problem) -> Halves:
