@@ -1,7 +1,7 @@
-import math
 from dataclasses import replace
 
 import pytest
+import torch
 
 from tests import paths
 from tests.cases import check, planning_only, succeeds
@@ -34,7 +34,6 @@ def test_every_path_compiles(target):
 @pytest.mark.gpu
 def test_every_path_past_two_to_the_31():
     for case in paths.CASES.values():
-        batch = 2**31 // math.prod(case.shape[1:]) + 2
-        if case.kwargs.get("output_size") == 200:  # here the output is the huge one
-            batch //= 60
+        sample = torch.zeros(1, *case.shape[1:])
+        batch = 2**31 // max(sample.numel(), case.pool(sample)[0].numel()) + 2
         check_huge(replace(case, shape=(batch, *case.shape[1:]), dtype="float16"))
