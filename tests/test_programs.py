@@ -1,6 +1,7 @@
 """What real training programs do around their pools."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -180,6 +181,7 @@ def test_running_out_of_memory_leaves_flagpool_usable():
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last_3d], ids=str)
 def test_no_memory_beyond_the_result(memory_format):
     x = torch.randn(2, 16, 32, 32, 32, device="cuda").to(memory_format=memory_format)
+    gc.collect()  # an earlier test's tensors, freed during the call, would hide what it allocates
     with flagpool.enable():
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
