@@ -19,7 +19,7 @@ SERIES = {
 
 def draw(rows):
     timed, jitter = summary.main_rows(rows), random.Random(0)
-    groups = list(dict.fromkeys(line["workloads"] for line in summary.means(rows)))
+    groups = list(dict.fromkeys(line["workloads"] for line in summary.means(timed)))
     figure = Figure(figsize=(10, 5.6), layout="constrained")
     figure.suptitle(f"Time as a multiple of copying the same bytes, on an {rows[0]['card']}. A dot is one workload.")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)

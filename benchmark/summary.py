@@ -34,7 +34,7 @@ def grouped(rows, *keys):
 
 
 def main_rows(rows):
-    return [row for row in rows if "workload" in row and row["group"] not in SIDE_GROUPS]
+    return [row for row in rows if "workload" in row and row["group"] not in SIDE_GROUPS and "held out" not in row]
 
 
 def details(rows):
@@ -57,7 +57,7 @@ def details(rows):
 
 def means(rows):
     lines = []
-    for (group, direction), members in sorted(grouped(main_rows(rows), "group", "direction").items(), key=_by_group):
+    for (group, direction), members in sorted(grouped(rows, "group", "direction").items(), key=_by_group):
         long = [row for row in members if row["flagpool"] > SHORT_US]
         worst = max(long, key=lambda row: row["flagpool"] / row["floor"], default=None)
         line = {"workloads": group, "direction": direction, "count": len(members)}
@@ -100,7 +100,9 @@ def sections(rows):
     found |= {group: details([row for row in rows if row.get("group") == group]) for group in SIDE_GROUPS}
     for (title,), members in grouped([row for row in rows if "table" in row], "table").items():
         found[title] = [{key: value for key, value in row.items() if key != "table"} for row in members]
-    found |= {"losses": losses(rows), "geometric means": means(rows)}
+    held_out = [row for row in rows if "held out" in row]
+    found |= {"held out": details(held_out), "geometric means, held out": means(held_out)}
+    found |= {"losses": losses(rows), "geometric means": means(main_rows(rows))}
     return {title: members for title, members in found.items() if members}
 
 
