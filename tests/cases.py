@@ -205,10 +205,14 @@ def _check(case, stock_device):
     # The CPU lacks some half-precision pools, and strides do not depend on the type.
     stand_in = x if stock_device == "cuda" else placed(values.float(), case.layout, device="cpu")
     stock = both_ways(case, stand_in, gradient.to(stand_in))
+    is_global_average = case.op.startswith("adaptive_avg") and set(y.shape[-int(case.op[-2]) :]) == {1}
     for ours, theirs in zip((y, indices, dx), stock, strict=False):
         if ours is not None:
             assert ours.shape == theirs.shape
-            assert ours.stride() == theirs.stride() or not ours.numel()
+            if ours is dx and is_global_average and 0 in theirs.stride():
+                assert ours.is_contiguous()  # a documented difference: newer torch broadcasts the gradient of `mean`
+            else:
+                assert ours.stride() == theirs.stride() or not ours.numel()
     assert y.dtype == dx.dtype == x.dtype
     return tiles
 

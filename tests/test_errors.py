@@ -11,6 +11,7 @@ from flagpool._stock import aten_op
 from tests.cases import DEVICE, assert_ran, instrumented, placed
 
 aten = torch.ops.aten
+ERRORS = RuntimeError, IndexError, ValueError  # which one PyTorch raises can depend on its version
 
 
 def randn(*shape):
@@ -20,7 +21,7 @@ def randn(*shape):
 def outcome(call):
     try:
         return call().shape
-    except (RuntimeError, IndexError, ValueError) as error:
+    except ERRORS as error:
         return type(error), str(error).splitlines()[0]
 
 
@@ -98,7 +99,7 @@ def test_a_wrong_gradient_raises_and_reaches_no_kernel(operator, fault):
     for place in places:
         args = arguments(operator)
         args[place] = SPOILERS[fault](args[place])
-        with instrumented() as tiles, flagpool.enable(), pytest.raises((RuntimeError, IndexError)):
+        with instrumented() as tiles, flagpool.enable(), pytest.raises(ERRORS):
             aten_op(operator)(*args)
         assert not tiles
 
