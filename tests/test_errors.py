@@ -11,7 +11,6 @@ from flagpool._stock import aten_op
 from tests.cases import DEVICE, assert_ran, instrumented, placed
 
 aten = torch.ops.aten
-ERRORS = RuntimeError, IndexError, ValueError  # which one PyTorch raises can depend on its version
 
 
 def randn(*shape):
@@ -21,7 +20,7 @@ def randn(*shape):
 def outcome(call):
     try:
         return call().shape
-    except ERRORS as error:
+    except (RuntimeError, IndexError, ValueError) as error:
         return type(error), str(error).splitlines()[0]
 
 
@@ -96,10 +95,13 @@ def test_a_wrong_gradient_raises_and_reaches_no_kernel(operator, fault):
         pytest.skip("needs a GPU")
     # Any size is a valid output size for an adaptive average.
     places = [0] * (fault != "width" or not operator.adaptive or operator.is_max) + [-1] * operator.is_max
+    errors = (RuntimeError, IndexError)
+    if fault == "dtype" and operator.adaptive and not operator.is_max:
+        errors += (ValueError,)  # PyTorch's own, in torch 2.16
     for place in places:
         args = arguments(operator)
         args[place] = SPOILERS[fault](args[place])
-        with instrumented() as tiles, flagpool.enable(), pytest.raises(ERRORS):
+        with instrumented() as tiles, flagpool.enable(), pytest.raises(errors):
             aten_op(operator)(*args)
         assert not tiles
 

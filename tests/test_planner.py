@@ -89,6 +89,7 @@ def test_no_window_unrolls_without_bound():
             loads = math.prod(map(len, tile.loads.offsets))
             terms = sum(len(group) for stage in tile.folds for group in stage if len(group) > 1)
             assert loads <= 48, call
+            assert terms <= 400, call
             assert loads * terms <= 25_000, call  # compile time follows the product
             assert 1 <= tile.warps <= 16, call
             assert 1 <= tile.height * tile.width / (32 * tile.warps) <= 16, call
