@@ -3,10 +3,10 @@
 import torch
 
 from benchmark import workloads
-from flagpool._contract import describe
-from flagpool._operators import Operator
-from flagpool._planner import plan
-from flagpool._tiling import tiled
+from flagpool._lowering.lower import lowered
+from flagpool._ops.contract import describe
+from flagpool._ops.operators import Operator
+from flagpool._schedule import plan
 
 
 def problems(workload):
@@ -37,7 +37,8 @@ def snapshot():
             for problem, schedule in plan(whole):
                 sizes = " ".join(f"{axis.windows.source}>{axis.windows.size}" for axis in problem.axes)
                 axes, *tile = schedule
-                yield f"  {sizes}: {[tuple(axis) for axis in axes]} {tile}, {tiled(problem, schedule).programs} programs"
+                programs = lowered(problem, schedule).programs
+                yield f"  {sizes}: {[tuple(axis) for axis in axes]} {tile}, {programs} programs"
 
 
 if __name__ == "__main__":

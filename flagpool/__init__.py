@@ -2,7 +2,7 @@
 
 from flagpool import functional
 from flagpool._report import report
-from flagpool._switch import disable, enable, is_enabled
+from flagpool._torch.switch import disable, enable, is_enabled
 
 __version__ = "0.1.0"
 __all__ = ["disable", "enable", "functional", "is_enabled", "report"]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from flagpool import _environment
 from flagpool._report import report
-from flagpool._switch import enable
+from flagpool._torch.switch import enable
 
 
 class _Layer(NamedTuple):

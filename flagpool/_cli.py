@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from flagpool._check import check
 from flagpool._report import report
-from flagpool._switch import enable
+from flagpool._torch.switch import enable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from flagpool._operators import OPERATORS
+from flagpool._ops.operators import OPERATORS
 
 
 @dataclass

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import SymInt, Tensor
 
-from flagpool import _custom_ops
-from flagpool._operators import Operator
+from flagpool._ops.operators import Operator
+from flagpool._torch import custom_ops as _custom_ops
 
 __all__ = [
     "adaptive_avg_pool1d",

@@ -14,9 +14,12 @@ import torch.nn.functional as F
 
 import flagpool
 from benchmark.workloads import memory_order
-from flagpool import _environment, _launch, _runner, _tiling
-from flagpool._operators import OPERATORS
-from flagpool._planner import draft
+from flagpool import _environment
+from flagpool._lowering import lower as _tiling
+from flagpool._ops.operators import OPERATORS
+from flagpool._runtime import launch as _launch
+from flagpool._runtime import runner as _runner
+from flagpool._schedule import draft
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 REFERENCE = "cpu"  # set by --ref
@@ -98,12 +101,12 @@ def instrumented(busy=False, wide=False, guarded=True):
         return empty
 
     def recorded(problem, choice):
-        launch = _tiling.tiled(problem, choice)
+        launch = _tiling.lowered(problem, choice)
         tiles.append(launch.tile)
         return launch
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(_runner, "tiled", recorded))
+        stack.enter_context(mock.patch.object(_runner, "lowered", recorded))
         if guarded:
             stack.enter_context(mock.patch.object(_runner, "_allocator", poisoned))
         if busy:

@@ -11,7 +11,7 @@ import torch
 
 import flagpool
 from benchmark.workloads import memory_order
-from flagpool import _launch
+from flagpool._runtime import launch as _launch
 from tests.cases import Case, both_ways, instrumented, planning_only
 
 CL = "channels_last"
@@ -89,11 +89,11 @@ def features(tile):
 
 _COMMON = ("unrolled", "row vectors", "vector stores", "packed stores", "repeats", "channels", "short numbers")
 EVERY_FEATURE = {
-    *((reduction, name) for reduction in ("mean", "spread", "max", "route") for name in _COMMON),
-    *((reduction, name) for reduction in ("mean", "spread") for name in ("walk", "counts", "loop")),
+    *((reduction, name) for reduction in ("mean", "weighted_sum", "max", "max_grad") for name in _COMMON),
+    *((reduction, name) for reduction in ("mean", "weighted_sum") for name in ("walk", "counts", "loop")),
     *((reduction, name) for reduction in ("mean", "max") for name in ("lanes", "loop", "transposition")),
-    ("route", "loop"),
-    ("spread", "several blocks"),
+    ("max_grad", "loop"),
+    ("weighted_sum", "several blocks"),
 }
 
 

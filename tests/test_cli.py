@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from flagpool import _check, _contract
+from flagpool import _check
+from flagpool._ops import contract as _contract
 from tests.cases import DEVICE, instrumented, python, succeeds
 
 PROGRAM = f"""

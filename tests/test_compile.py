@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import flagpool
-from flagpool._backend import backend
-from flagpool._custom_ops import custom_op
-from flagpool._operators import OPERATORS
+from flagpool._ops.operators import OPERATORS
+from flagpool._torch.compile import backend
+from flagpool._torch.custom_ops import custom_op
 from tests.cases import DEVICE, assert_ran, operators_of, placed
 from tests.test_errors import arguments
 

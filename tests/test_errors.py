@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import flagpool
-from flagpool import _launch
-from flagpool._operators import OPERATORS
-from flagpool._stock import aten_op
+from flagpool._ops.operators import OPERATORS
+from flagpool._runtime import launch as _launch
+from flagpool._torch.stock import aten_op
 from tests.cases import DEVICE, assert_ran, instrumented, placed
 
 aten = torch.ops.aten

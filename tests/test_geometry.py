@@ -3,8 +3,8 @@ import random
 
 import torch
 
-from flagpool import _geometry as geometry
-from flagpool._numbers import Numbers
+from flagpool._lowering.scalars import ScalarArgs
+from flagpool._problem import windows as geometry
 
 
 def every_small_axis():
@@ -36,7 +36,7 @@ def test_extent_bounds_every_block_of_windows():
 def test_division_by_multiplying_is_exact():
     rng, top = random.Random(0), 2**31 - 1
     for divisor in [*range(1, 300), 2**30, 2**30 + 1, top, *(rng.randrange(1, top) for _ in range(300))]:
-        _, multiplier, shift = Numbers(wide=False, few=False)._division(divisor)
+        _, multiplier, shift = ScalarArgs(wide=False, few=False)._division(divisor)
         assert -(2**31) <= multiplier < 0
         for number in (0, divisor - 1, divisor, top // divisor * divisor - 1, top // divisor * divisor, top):
             assert number * (multiplier + 2**32) >> shift == number // divisor

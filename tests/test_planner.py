@@ -15,11 +15,12 @@ import triton
 
 import flagpool
 from benchmark import workloads
-from flagpool import _launch, _runner
-from flagpool._contract import describe
-from flagpool._operators import Operator
-from flagpool._planner import plan
-from flagpool._tiling import tiled
+from flagpool._lowering.lower import lowered
+from flagpool._ops.contract import describe
+from flagpool._ops.operators import Operator
+from flagpool._runtime import launch as _launch
+from flagpool._runtime import runner as _runner
+from flagpool._schedule import plan
 from tests.cases import DEVICE, instrumented, planning_only
 
 
@@ -30,7 +31,7 @@ def launches(operator, x, *options):
         torch.empty_strided(shape, strides, dtype=dtype, device="meta") for shape, strides, dtype in call.results
     )
     backward = describe(operator._replace(backward=True), [y, x, *indices], [] if operator.adaptive else options)
-    return [tiled(*step) for problem in (call.problem, backward.problem) for step in plan(problem)]
+    return [lowered(*step) for problem in (call.problem, backward.problem) for step in plan(problem)]
 
 
 def small_clips():
@@ -87,7 +88,7 @@ def test_no_window_unrolls_without_bound():
         for launch in launches(*call):
             tile = launch.tile
             loads = math.prod(map(len, tile.loads.offsets))
-            terms = sum(len(group) for stage in tile.folds for group in stage if len(group) > 1)
+            terms = sum(len(group) for stage in tile.reduce_stages for group in stage if len(group) > 1)
             assert loads <= 48, call
             assert terms <= 400, call
             assert loads * terms <= 25_000, call  # compile time follows the product

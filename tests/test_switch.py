@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import flagpool
-from flagpool import _switch
-from flagpool._operators import OPERATORS
+from flagpool._ops.operators import OPERATORS
+from flagpool._torch import switch as _switch
 from tests.cases import DEVICE, assert_ran, succeeds
 
 

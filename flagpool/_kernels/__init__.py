@@ -1,10 +1,5 @@
-"""The Triton kernels. Importing this package imports Triton.
+"""The Triton kernels.
 
 Every tensor in them is a tile of [rows, planes], or broadcasts to one. A row is one thread's block of
 positions. The cells of a block are separate tiles in a list, which makes them separate registers.
 """
-
-from flagpool._kernels.gather import gather
-from flagpool._kernels.walk import walk
-
-__all__ = ["gather", "walk"]

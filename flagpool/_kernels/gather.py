@@ -3,67 +3,67 @@
 import triton
 import triton.language as tl
 
-from flagpool._kernels.averages import means, sums, zeros
 from flagpool._kernels.indexing import bounds, device_function, divide, fetch, locate, static, unpacked
-from flagpool._kernels.maxima import maxima, merged, merged_lanes, routed, without_padding
 from flagpool._kernels.memory import store
+from flagpool._kernels.reductions.averages import means, sums, zeros
+from flagpool._kernels.reductions.maxima import maxima, merged, merged_lanes, routed, without_padding
 
 
 @triton.jit
-def gather(src: tl.tensor, dst: tl.tensor, indices: tl.tensor, numbers: tl.tuple, TILE: tl.constexpr) -> None:
-    """Small windows are unrolled. Others are covered in turns of a loop, and shared among lanes of threads."""
-    ROWS: tl.constexpr = TILE.height // TILE.lanes
-    if TILE.short:
+def gather(src: tl.tensor, dst: tl.tensor, indices: tl.tensor, numbers: tl.tuple, SPEC: tl.constexpr) -> None:
+    """Small windows are unrolled. Others are covered in iterations of a loop, and shared among lanes of threads."""
+    ROWS: tl.constexpr = SPEC.height // SPEC.lanes
+    if SPEC.short:
         numbers = unpacked(numbers)
-    threads, divisor, turns = fetch(numbers, static(TILE.totals), TILE.wide)
-    first = tl.program_id(0).to(threads.dtype) * TILE.blocks
-    row = tl.arange(0, TILE.height)
-    positions = locate(first, row // TILE.lanes, threads, numbers, TILE.width == 1, TILE)
-    origins, limits = bounds(positions, (row % TILE.lanes)[:, None], numbers, TILE)
+    threads, divisor, iterations = fetch(numbers, static(SPEC.totals), SPEC.wide)
+    first = tl.program_id(0).to(threads.dtype) * SPEC.blocks
+    row = tl.arange(0, SPEC.height)
+    positions = locate(first, row // SPEC.lanes, threads, numbers, SPEC.width == 1, SPEC)
+    origins, limits = bounds(positions, (row % SPEC.lanes)[:, None], numbers, SPEC)
 
-    if TILE.loops:
-        results = zeros(src, TILE.results, TILE)
+    if SPEC.loops:
+        results = zeros(src, SPEC.results, SPEC)
         winners = [zero.to(threads.dtype) for zero in results]
-        if TILE.reduction == "max":
+        if SPEC.reduction == "max":
             results = [nought - float("inf") for nought in results]
-        turn = turns * 0
-        while turn < turns:
-            moved = _advanced(origins, turn, numbers, TILE)
-            if TILE.reduction == "max":
-                values, found = maxima(src, moved, limits, numbers, TILE)
+        turn = iterations * 0
+        while turn < iterations:
+            moved = _advanced(origins, turn, numbers, SPEC)
+            if SPEC.reduction == "max":
+                values, found = maxima(src, moved, limits, numbers, SPEC)
                 results, winners = merged(results, winners, values, found)
             else:
-                results = _added(results, _totals(src, indices, divisor, positions, moved, limits, numbers, TILE))
+                results = _added(results, _totals(src, indices, divisor, positions, moved, limits, numbers, SPEC))
             turn += 1
-    elif TILE.reduction == "max":
-        results, winners = maxima(src, origins, limits, numbers, TILE)
+    elif SPEC.reduction == "max":
+        results, winners = maxima(src, origins, limits, numbers, SPEC)
     else:
-        results = _totals(src, indices, divisor, positions, origins, limits, numbers, TILE)
+        results = _totals(src, indices, divisor, positions, origins, limits, numbers, SPEC)
 
-    if TILE.lanes > 1:
-        positions = locate(first, tl.arange(0, ROWS), threads, numbers, TILE.width == 1, TILE)
-        results = [tl.reshape(part, [ROWS, TILE.lanes, TILE.width]) for part in results]
-        if TILE.reduction == "max":
-            winners = [tl.reshape(part, [ROWS, TILE.lanes, TILE.width]) for part in winners]
+    if SPEC.lanes > 1:
+        positions = locate(first, tl.arange(0, ROWS), threads, numbers, SPEC.width == 1, SPEC)
+        results = [tl.reshape(part, [ROWS, SPEC.lanes, SPEC.width]) for part in results]
+        if SPEC.reduction == "max":
+            winners = [tl.reshape(part, [ROWS, SPEC.lanes, SPEC.width]) for part in winners]
             results, winners = merged_lanes(results, winners)
         else:
             results = [tl.sum(part, 1) for part in results]
 
-    if TILE.reduction == "max":
-        winners = without_padding(results, winners, positions, numbers, TILE)
-        store(indices, fetch(numbers, static(TILE.indices), TILE.wide), first, threads, winners, numbers, TILE)
-    elif TILE.reduction == "mean":
-        results = means(results, divisor, positions, dst, numbers, TILE)
-    store(dst, fetch(numbers, static(TILE.dst), TILE.wide), first, threads, results, numbers, TILE)
+    if SPEC.reduction == "max":
+        winners = without_padding(results, winners, positions, numbers, SPEC)
+        store(indices, fetch(numbers, static(SPEC.indices), SPEC.wide), first, threads, winners, numbers, SPEC)
+    elif SPEC.reduction == "mean":
+        results = means(results, divisor, positions, dst, numbers, SPEC)
+    store(dst, fetch(numbers, static(SPEC.dst), SPEC.wide), first, threads, results, numbers, SPEC)
 
 
 @device_function
-def _advanced(origins: tl.tuple, turn: tl.tensor, numbers: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+def _advanced(origins: tl.tuple, turn: tl.tensor, numbers: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """The origins of one turn's part of the windows."""
     moved = []
     for a in tl.static_range(len(origins) - 1, -1, -1):
-        turn, along = divide(turn, fetch(numbers, static(TILE.axes[a].turns), TILE.wide))
-        moved = [origins[a] + along * TILE.axes[a].span] + moved
+        turn, along = divide(turn, fetch(numbers, static(SPEC.axes[a].iterations), SPEC.wide))
+        moved = [origins[a] + along * SPEC.axes[a].span] + moved
     return moved
 
 
@@ -76,12 +76,12 @@ def _totals(
     origins: tl.tuple,
     limits: tl.tuple,
     numbers: tl.tuple,
-    TILE: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
-    if TILE.reduction == "route":
-        totals = routed(src, indices, positions, origins, limits, numbers, TILE)
+    if SPEC.reduction == "max_grad":
+        totals = routed(src, indices, positions, origins, limits, numbers, SPEC)
     else:
-        totals = sums(src, divisor, origins, limits, numbers, TILE)
+        totals = sums(src, divisor, origins, limits, numbers, SPEC)
     return totals
 
 

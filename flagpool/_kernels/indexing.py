@@ -26,15 +26,15 @@ def unpacked(words: tl.tuple) -> tl.tuple:
 
 
 @device_function
-def fetch(numbers: tl.tuple, SLOTS: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
+def fetch(numbers: tl.tuple, REFS: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
     """The integers that some slots stand for. The constants among them fold away."""
     INTEGER: tl.constexpr = tl.int64 if WIDE else tl.int32
     values = []
-    for i in tl.static_range(len(SLOTS.indices)):
-        if SLOTS.indices[i] < 0:
-            values += [tl.full([], SLOTS.factors[i], INTEGER)]
+    for i in tl.static_range(len(REFS.indices)):
+        if REFS.indices[i] < 0:
+            values += [tl.full([], REFS.factors[i], INTEGER)]
         else:
-            values += [tl.cast(numbers[SLOTS.indices[i]], INTEGER) * SLOTS.factors[i]]
+            values += [tl.cast(numbers[REFS.indices[i]], INTEGER) * REFS.factors[i]]
     return values
 
 
@@ -51,16 +51,16 @@ def divide(number: tl.tensor, divisor: tl.tuple) -> tl.tuple:
 
 @device_function
 def window(
-    position: tl.tensor, numbers: tl.tuple, SLOTS: tl.constexpr, DILATION: tl.constexpr, WIDE: tl.constexpr
+    position: tl.tensor, numbers: tl.tuple, REFS: tl.constexpr, DILATION: tl.constexpr, WIDE: tl.constexpr
 ) -> tl.tuple:
     """The first cell of a window that is inside the source, and where the window or the source ends."""
-    values = fetch(numbers, SLOTS, WIDE)
+    values = fetch(numbers, REFS, WIDE)
     source, step, first, last = values[:4]
     start, stop = position * step + first, position * step + last
     if DILATION > 1:
         start += (tl.maximum(-start, 0) + DILATION - 1) // DILATION * DILATION
     start, stop = tl.maximum(start, 0), tl.maximum(stop, 0)
-    if SLOTS.indices[4] >= 0 or SLOTS.factors[4] > 1:  # a scale of 1 would fold away too, but only late and slowly
+    if REFS.indices[4] >= 0 or REFS.factors[4] > 1:  # a scale of 1 would fold away too, but only late and slowly
         start, _ = divide(start, values[4:])
         stop, _ = divide(stop, values[4:])
     return start, tl.minimum(stop, source)
@@ -68,51 +68,51 @@ def window(
 
 @device_function
 def locate(
-    first: tl.tensor, row: tl.tensor, threads: tl.tensor, numbers: tl.tuple, STACKED: tl.constexpr, TILE: tl.constexpr
+    first: tl.tensor, row: tl.tensor, threads: tl.tensor, numbers: tl.tuple, STACKED: tl.constexpr, SPEC: tl.constexpr
 ) -> tl.tuple:
     """The first position, along each axis, of the blocks from `first` on.
 
     The planes lie across the tile, or are STACKED down its rows, which keeps them out of a warp's lanes.
     Spare rows repeat the last block, and spare planes that are far apart repeat others, which saves their masks.
     """
-    rest = tl.minimum(first + row % TILE.blocks, threads - 1)[:, None]
-    plane = (row // TILE.blocks)[:, None] if STACKED else tl.arange(0, TILE.planes)[None, :]
+    rest = tl.minimum(first + row % SPEC.blocks, threads - 1)[:, None]
+    plane = (row // SPEC.blocks)[:, None] if STACKED else tl.arange(0, SPEC.planes)[None, :]
     positions = []
-    for a in tl.static_range(len(TILE.axes) - 1, -1, -1):
-        blocks = fetch(numbers, static(TILE.axes[a].blocks), TILE.wide)
-        if a == TILE.walk_axis:
+    for a in tl.static_range(len(SPEC.axes) - 1, -1, -1):
+        blocks = fetch(numbers, static(SPEC.axes[a].blocks), SPEC.wide)
+        if a == SPEC.walk_axis:
             block = rest * 0
         elif a == 0:
             block = rest
         else:
             rest, block = divide(rest, blocks)
-        if a == TILE.plane_axis:
-            if TILE.width > 1:
-                block = block * TILE.planes + plane
+        if a == SPEC.plane_axis:
+            if SPEC.width > 1:
+                block = block * SPEC.planes + plane
             else:
-                block += tl.minimum(plane * blocks[0], fetch(numbers, static(TILE.sizes), TILE.wide)[a] - blocks[0])
-        positions = [block * TILE.axes[a].block] + positions
+                block += tl.minimum(plane * blocks[0], fetch(numbers, static(SPEC.sizes), SPEC.wide)[a] - blocks[0])
+        positions = [block * SPEC.axes[a].block] + positions
     return positions
 
 
 @device_function
-def bounds(positions: tl.tuple, lane: tl.tensor, numbers: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+def bounds(positions: tl.tuple, lane: tl.tensor, numbers: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """Along each axis, the cell from which a thread's loads are counted, and the cell at which they stop."""
     origins, limits = [], []
     for a in tl.static_range(len(positions) - 1, -1, -1):
-        if TILE.axes[a].step > 0:
-            origin = positions[a] // TILE.axes[a].block * TILE.axes[a].step
-            limit = fetch(numbers, static(TILE.axes[a].windows), TILE.wide)[0]
+        if SPEC.axes[a].step > 0:
+            origin = positions[a] // SPEC.axes[a].block * SPEC.axes[a].step
+            limit = fetch(numbers, static(SPEC.axes[a].windows), SPEC.wide)[0]
         else:
-            last = positions[a] + (TILE.axes[a].block - 1)
-            origin, _ = window(positions[a], numbers, static(TILE.axes[a].windows), TILE.axes[a].dilation, TILE.wide)
-            _, limit = window(last, numbers, static(TILE.axes[a].windows), TILE.axes[a].dilation, TILE.wide)
-            if a == len(positions) - 1 and TILE.vector > 1:
+            last = positions[a] + (SPEC.axes[a].block - 1)
+            origin, _ = window(positions[a], numbers, static(SPEC.axes[a].windows), SPEC.axes[a].dilation, SPEC.wide)
+            _, limit = window(last, numbers, static(SPEC.axes[a].windows), SPEC.axes[a].dilation, SPEC.wide)
+            if a == len(positions) - 1 and SPEC.vector > 1:
                 # The division is exact. It lets the compiler see that the vector is aligned.
-                origin = (origin // TILE.vector + lane % TILE.axes[a].lanes) * TILE.vector
-            elif TILE.axes[a].lanes > 1:
-                origin += lane % TILE.axes[a].lanes * TILE.axes[a].dilation
-            lane //= TILE.axes[a].lanes
+                origin = (origin // SPEC.vector + lane % SPEC.axes[a].lanes) * SPEC.vector
+            elif SPEC.axes[a].lanes > 1:
+                origin += lane % SPEC.axes[a].lanes * SPEC.axes[a].dilation
+            lane //= SPEC.axes[a].lanes
         origins, limits = [origin] + origins, [limit] + limits
     return origins, limits
 
@@ -126,13 +126,13 @@ def dot(positions: tl.tuple, strides: tl.tuple) -> tl.tensor:
 
 
 @device_function
-def spread_over(corner: tl.tensor, strides: tl.tuple, GRID: tl.constexpr) -> tl.tuple:
+def spread_over(corner: tl.tensor, strides: tl.tuple, OFFSETS: tl.constexpr) -> tl.tuple:
     """A pointer or an index for each point of a grid."""
     points = [corner]
     for a in tl.static_range(len(strides)):
         steps, grown = [], []
-        for i in tl.static_range(len(GRID.offsets[a])):
-            steps += [strides[a] * GRID.offsets[a][i]]
+        for i in tl.static_range(len(OFFSETS.offsets[a])):
+            steps += [strides[a] * OFFSETS.offsets[a][i]]
         for i in tl.static_range(len(points)):
             grown += [points[i] + step for step in steps]
         points = grown
@@ -140,18 +140,20 @@ def spread_over(corner: tl.tensor, strides: tl.tuple, GRID: tl.constexpr) -> tl.
 
 
 @device_function
-def masks(live: tl.tensor, origins: tl.tuple, limits: tl.tuple, GRID: tl.constexpr) -> tl.tuple:
+def masks(live: tl.tensor, origins: tl.tuple, limits: tl.tuple, OFFSETS: tl.constexpr) -> tl.tuple:
     """Whether each point of a grid is inside [0, limit) along every checked axis."""
     UNSIGNED: tl.constexpr = tl.uint64 if origins[0].dtype == tl.int64 else tl.uint32  # negative cells are then huge
     points = [live]
     for a in tl.static_range(len(origins)):
         inside, grown = [], []
-        if GRID.checked[a]:
+        if OFFSETS.checked[a]:
             limit = limits[a].to(UNSIGNED)
-            for i in tl.static_range(len(GRID.offsets[a])):
-                inside += [(origins[a] + GRID.offsets[a][i]).to(UNSIGNED) < limit]
+            for i in tl.static_range(len(OFFSETS.offsets[a])):
+                inside += [(origins[a] + OFFSETS.offsets[a][i]).to(UNSIGNED) < limit]
         for i in tl.static_range(len(points)):
-            grown += [points[i] & mask for mask in inside] if GRID.checked[a] else [points[i]] * len(GRID.offsets[a])
+            grown += (
+                [points[i] & mask for mask in inside] if OFFSETS.checked[a] else [points[i]] * len(OFFSETS.offsets[a])
+            )
         points = grown
     return points
 
@@ -161,33 +163,35 @@ def counts(
     divisor: tl.tensor,
     corner: tl.tuple,
     numbers: tl.tuple,
-    GRID: tl.constexpr,
+    OFFSETS: tl.constexpr,
     INVERSE: tl.constexpr,
-    TILE: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
     """What each point of a grid of the forward's outputs is divided by, or the inverse of that."""
-    points = [_reciprocal(divisor, TILE) if INVERSE else divisor]
+    points = [_reciprocal(divisor, SPEC) if INVERSE else divisor]
     for a in tl.static_range(len(corner)):
         grown = []
-        if TILE.axes[a].counted:
+        if SPEC.axes[a].counted:
             factors = []
-            for i in tl.static_range(len(GRID.offsets[a])):
-                start, stop = window(corner[a] + GRID.offsets[a][i], numbers, static(TILE.axes[a].counts), 1, TILE.wide)
+            for i in tl.static_range(len(OFFSETS.offsets[a])):
+                start, stop = window(
+                    corner[a] + OFFSETS.offsets[a][i], numbers, static(SPEC.axes[a].counts), 1, SPEC.wide
+                )
                 count = tl.maximum(stop - start, 1).to(divisor.dtype)  # a masked-off window may be empty
-                factors += [_reciprocal(count, TILE) if INVERSE else count]
+                factors += [_reciprocal(count, SPEC) if INVERSE else count]
             for i in tl.static_range(len(points)):
                 grown += [points[i] * factor for factor in factors]
         else:
             for i in tl.static_range(len(points)):
-                grown += [points[i]] * len(GRID.offsets[a])
+                grown += [points[i]] * len(OFFSETS.offsets[a])
         points = grown
     return points
 
 
 @device_function
-def _reciprocal(count: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+def _reciprocal(count: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """`1 / x` spends six more instructions on huge and tiny floats, and a count is neither."""
-    if TILE.ptx and count.dtype == tl.float32:
+    if SPEC.ptx and count.dtype == tl.float32:
         result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [count], tl.float32, True, 1)
     else:
         result = 1 / count

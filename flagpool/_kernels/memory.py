@@ -7,21 +7,21 @@ from flagpool._kernels.indexing import device_function, dot, fetch, locate, mask
 
 @device_function
 def load(
-    tensor: tl.tensor, strides: tl.tuple, origins: tl.tuple, limits: tl.tuple, OUTSIDE: tl.constexpr, TILE: tl.constexpr
+    tensor: tl.tensor, strides: tl.tuple, origins: tl.tuple, limits: tl.tuple, OUTSIDE: tl.constexpr, SPEC: tl.constexpr
 ) -> tl.tuple:
-    """A tile for each of `TILE.cells`. Half precision is widened at once, and indices are narrowed."""
+    """A tile for each of `SPEC.cells`. Half precision is widened at once, and indices are narrowed."""
     corner = tensor + dot(origins, strides)
-    down, across = _steps(strides, static(TILE.loads))
-    inside = masks(tl.full([TILE.height, 1], True, tl.int1), origins, limits, static(TILE.loads))
+    down, across = _steps(strides, static(SPEC.loads))
+    inside = masks(tl.full([SPEC.height, 1], True, tl.int1), origins, limits, static(SPEC.loads))
     stride, cells = strides[len(strides) - 1], []
     for i in tl.static_range(len(inside)):
         pointer = corner + down[i // len(across)] + across[i % len(across)]
-        cells += _load_vector(pointer, stride, inside[i], OUTSIDE, TILE.widths[i % len(across)], TILE.wide)
+        cells += _load_vector(pointer, stride, inside[i], OUTSIDE, SPEC.widths[i % len(across)], SPEC.wide)
     return cells
 
 
 @device_function
-def _steps(strides: tl.tuple, GRID: tl.constexpr) -> tl.tuple:
+def _steps(strides: tl.tuple, OFFSETS: tl.constexpr) -> tl.tuple:
     """The offsets of a grid's rows, and those along a row, which tend to fit inside the instruction.
 
     Add them to a pointer only where it is used. Triton 3.6 fails to compile a list of pointers made from one another.
@@ -30,9 +30,9 @@ def _steps(strides: tl.tuple, GRID: tl.constexpr) -> tl.tuple:
     outer, across = [], []
     for a in tl.static_range(LAST):
         outer += [strides[a]]
-    for i in tl.static_range(len(GRID.offsets[LAST])):
-        across += [strides[LAST] * GRID.offsets[LAST][i]]
-    return spread_over(strides[0] * 0, outer, GRID), across
+    for i in tl.static_range(len(OFFSETS.offsets[LAST])):
+        across += [strides[LAST] * OFFSETS.offsets[LAST][i]]
+    return spread_over(strides[0] * 0, outer, OFFSETS), across
 
 
 @device_function
@@ -90,33 +90,33 @@ def store(
     threads: tl.tensor,
     results: tl.tuple,
     numbers: tl.tuple,
-    TILE: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> None:
     """Writes the results of the threads from `first` on. The first thread of a pack writes for all of it."""
-    WIDTH: tl.constexpr = TILE.store * TILE.pack
-    STACKED: tl.constexpr = TILE.width == 1 or TILE.transposes
-    ROWS: tl.constexpr = TILE.blocks * (TILE.planes if STACKED else 1)
-    if TILE.transposes:
+    WIDTH: tl.constexpr = SPEC.store * SPEC.pack
+    STACKED: tl.constexpr = SPEC.width == 1 or SPEC.transposes
+    ROWS: tl.constexpr = SPEC.blocks * (SPEC.planes if STACKED else 1)
+    if SPEC.transposes:
         results = [tl.reshape(tl.trans(tile), [ROWS, 1]) for tile in results]
-    row = tl.arange(0, ROWS // TILE.pack) * TILE.pack
-    positions = locate(first, row, threads, numbers, STACKED, TILE)
+    row = tl.arange(0, ROWS // SPEC.pack) * SPEC.pack
+    positions = locate(first, row, threads, numbers, STACKED, SPEC)
     offset = dot(positions, strides)
-    if TILE.pack > 1:
+    if SPEC.pack > 1:
         offset = offset // WIDTH * WIDTH  # exact; it lets the compiler see that the vector is aligned
-    down, across = _steps(strides, static(TILE.stores))
-    sizes = fetch(numbers, static(TILE.sizes), TILE.wide)
-    inside = masks((first + row % TILE.blocks < threads)[:, None], positions, sizes, static(TILE.stores))
+    down, across = _steps(strides, static(SPEC.stores))
+    sizes = fetch(numbers, static(SPEC.sizes), SPEC.wide)
+    inside = masks((first + row % SPEC.blocks < threads)[:, None], positions, sizes, static(SPEC.stores))
     for i in tl.static_range(len(inside)):
         pointer = tensor + offset + down[i // len(across)] + across[i % len(across)]
         if WIDTH == 1:
             tl.store(pointer, results[i], mask=inside[i])
         else:
-            if TILE.pack > 1:
+            if SPEC.pack > 1:
                 vector = tl.reshape(results[i], [ROWS // WIDTH, 1, WIDTH])
             else:
                 cells = []
                 for j in tl.static_range(WIDTH):
                     cells += [results[i * WIDTH + j]]
                 vector = _joined(cells)
-            along = tl.arange(0, WIDTH) * (1 if TILE.pack > 1 else strides[len(strides) - 1])
+            along = tl.arange(0, WIDTH) * (1 if SPEC.pack > 1 else strides[len(strides) - 1])
             tl.store(pointer[:, :, None] + along, vector, mask=inside[i][:, :, None])

@@ -3,40 +3,40 @@
 import triton
 import triton.language as tl
 
-from flagpool._kernels.averages import means, sums, zeros
 from flagpool._kernels.indexing import bounds, device_function, divide, fetch, locate, static, window
 from flagpool._kernels.memory import store
+from flagpool._kernels.reductions.averages import means, sums, zeros
 
 
 @triton.jit
-def walk(src: tl.tensor, dst: tl.tensor, indices: tl.tensor, numbers: tl.tuple, TILE: tl.constexpr) -> None:
+def walk(src: tl.tensor, dst: tl.tensor, indices: tl.tensor, numbers: tl.tuple, SPEC: tl.constexpr) -> None:
     """Each thread walks its block down a run of depths, sums each depth once, and keeps the latest sums.
 
     Every window is added up afresh from those. A running sum would carry a NaN beyond its own windows.
     """
-    DEPTH: tl.constexpr = TILE.walk_axis
-    threads, divisor, run = fetch(numbers, static(TILE.totals), TILE.wide)
-    runs = fetch(numbers, static(TILE.axes[DEPTH].blocks), TILE.wide)
+    DEPTH: tl.constexpr = SPEC.walk_axis
+    threads, divisor, run = fetch(numbers, static(SPEC.totals), SPEC.wide)
+    runs = fetch(numbers, static(SPEC.axes[DEPTH].blocks), SPEC.wide)
     program, own_run = divide(tl.program_id(0).to(threads.dtype), runs)
-    first = program * TILE.blocks
-    positions = locate(first, tl.arange(0, TILE.height), threads, numbers, TILE.width == 1, TILE)
-    origins, limits = bounds(positions, threads * 0, numbers, TILE)
-    strides = fetch(numbers, static(TILE.dst), TILE.wide)
+    first = program * SPEC.blocks
+    positions = locate(first, tl.arange(0, SPEC.height), threads, numbers, SPEC.width == 1, SPEC)
+    origins, limits = bounds(positions, threads * 0, numbers, SPEC)
+    strides = fetch(numbers, static(SPEC.dst), SPEC.wide)
 
-    kept = zeros(src, TILE.walk_taps * TILE.results, TILE)
+    kept = zeros(src, SPEC.walk_taps * SPEC.results, SPEC)
     position = own_run * run
-    end = tl.minimum(position + run, fetch(numbers, static(TILE.sizes), TILE.wide)[DEPTH])
+    end = tl.minimum(position + run, fetch(numbers, static(SPEC.sizes), SPEC.wide)[DEPTH])
     depth = position * 0
     while position < end:
-        start, stop = window(position, numbers, static(TILE.axes[DEPTH].windows), 1, TILE.wide)
+        start, stop = window(position, numbers, static(SPEC.axes[DEPTH].windows), 1, SPEC.wide)
         depth = tl.maximum(depth, start)
         while depth < stop:
-            kept = _pushed(kept, sums(src, divisor, _replaced(origins, DEPTH, depth), limits, numbers, TILE))
+            kept = _pushed(kept, sums(src, divisor, _replaced(origins, DEPTH, depth), limits, numbers, SPEC))
             depth += 1
-        results = _latest(kept, depth - start, TILE.results)
-        if TILE.reduction == "mean":
-            results = means(results, divisor, _replaced(positions, DEPTH, position), dst, numbers, TILE)
-        store(dst + position * strides[DEPTH], strides, first, threads, results, numbers, TILE)
+        results = _latest(kept, depth - start, SPEC.results)
+        if SPEC.reduction == "mean":
+            results = means(results, divisor, _replaced(positions, DEPTH, position), dst, numbers, SPEC)
+        store(dst + position * strides[DEPTH], strides, first, threads, results, numbers, SPEC)
         position += 1
 
 

@@ -1,11 +1,11 @@
-"""A choice of tile in the making, and the steps that serve every layout."""
+"""A schedule of tile in the making, and the steps that serve every layout."""
 
 import math
 from collections.abc import Iterable
 
-from flagpool._geometry import Windows, ceil_div
-from flagpool._problem import DST, INDICES, SRC, Problem
-from flagpool._reach import Cut, Reach, reaches, turns
+from flagpool._lowering.footprint import AxisSchedule, Footprint, footprints, iterations
+from flagpool._problem.problem import DST, INDICES, SRC, Problem
+from flagpool._problem.windows import Windows, ceil_div
 
 _BUSY_THREADS = 2**15
 WARP = 32
@@ -15,31 +15,31 @@ MAX_PERIOD = 8  # positions after which a pattern of windows repeats, if it is t
 # What a kernel may unroll and still compile in a few seconds.
 MAX_LOADS = 48
 MAX_LENGTH = 32  # of a window along one axis
-_MAX_WORK = {"mean": 25_000, "spread": 25_000, "max": 11_500, "route": 7_700}  # accesses times operations
+_MAX_WORK = {"mean": 25_000, "weighted_sum": 25_000, "max": 11_500, "max_grad": 7_700}  # accesses times operations
 
 
 class Draft:
     def __init__(self, problem: Problem, along_rows: bool) -> None:
         self.problem = problem
         self.windows = [axis.windows for axis in problem.axes]
-        self.cuts = [Cut(1, 1) if a in problem.pooled else Cut() for a in range(len(problem.axes))]
+        self.cuts = [AxisSchedule(1, 1) if a in problem.pooled else AxisSchedule() for a in range(len(problem.axes))]
         self.row = len(problem.axes) - 1 if along_rows else None  # the axis whose cut the caller makes
         self.outer = [a for a in problem.pooled if a != self.row]
         self.vector = 1  # cells in a load along the row
         self.planes = 1  # channels or repeats in a thread
-        self.run = 0
+        self.walk_length = 0
         self.is_large = is_large(problem)
         self.expands = problem.outputs > 1.5 * problem.inputs
         self.writes_much = 2 * problem.outputs > problem.inputs  # so that packed stores pay
         self.is_stencil = not problem.irregular and any(w.overlap for w in self.windows)
 
     @property
-    def reaches(self) -> tuple[Reach, ...]:
-        return reaches(self.problem, self.cuts, self.vector)
+    def footprints(self) -> tuple[Footprint, ...]:
+        return footprints(self.problem, self.cuts, self.vector)
 
     @property
     def loads(self) -> int:
-        return math.prod(len(r.loads) for r in self.reaches)
+        return math.prod(len(r.loads) for r in self.footprints)
 
     @property
     def results(self) -> int:
@@ -50,19 +50,19 @@ class Draft:
         return math.prod(cut.lanes for cut in self.cuts)
 
     @property
-    def turns(self) -> int:
-        return math.prod(turns(self.problem, self.cuts, self.vector, self.run > 0))
+    def iterations(self) -> int:
+        return math.prod(iterations(self.problem, self.cuts, self.vector, self.walk_length > 0))
 
     @property
     def threads(self) -> float:
-        return self.problem.outputs * self.lanes / (self.results * self.planes * (self.run or 1))
+        return self.problem.outputs * self.lanes / (self.results * self.planes * (self.walk_length or 1))
 
     def is_affordable(self, max_loads: int = MAX_LOADS) -> bool:
         """Whether the kernel compiles quickly, and a thread's results fit in its registers."""
-        axes, reduction = self.reaches, self.problem.reduction
+        axes, reduction = self.footprints, self.problem.reduction
         members, cells = [sum(map(len, r.windows)) for r in axes], [len(r.cells) for r in axes]
         blocks = [cut.block for cut in self.cuts]
-        if reduction == "route":
+        if reduction == "max_grad":
             terms, max_loads = math.prod(members), max_loads * 3 // 4  # each load has a twin, of indices
         else:  # an axis at a time, innermost first
             terms = sum(math.prod([*cells[:a], members[a], *blocks[a + 1 :]]) for a in self.problem.pooled)
@@ -73,7 +73,7 @@ class Draft:
         registers = (64 if self.row is None else 32) if self.expands else 32 if self.problem.is_sum else 16
         return self.loads <= max_loads and work <= _MAX_WORK[reduction] and self.results * self.planes <= registers
 
-    def try_cuts(self, a: int, cuts: Iterable[Cut], max_loads: int = MAX_LOADS) -> bool:
+    def try_cuts(self, a: int, cuts: Iterable[AxisSchedule], max_loads: int = MAX_LOADS) -> bool:
         """Takes the first of the cuts that is affordable."""
         before = self.cuts[a]
         for cut in cuts:
@@ -89,11 +89,15 @@ class Draft:
             w, options = self.windows[a], []
             is_worth_unrolling = not self.problem.irregular and (w.overlap or w.taps <= 8)
             if is_worth_unrolling and can_unroll(w) and self.may_block(a, w.scale):
-                options.append(Cut(w.scale))
-            options += [Cut(n, w.extent(n)) for n in (8, 4, 2) if self.shares_loads(a, n) and w.extent(n) <= 2]
+                options.append(AxisSchedule(w.scale))
+            options += [AxisSchedule(n, w.extent(n)) for n in (8, 4, 2) if self.shares_loads(a, n) and w.extent(n) <= 2]
             if w.slides and self.is_depth(a) and self.is_large:
-                options.append(Cut(1, 1))  # leaves the budget to blocks on the other axes, which share their loads
-            options += [Cut(1, ceil_div(w.taps, ceil_div(w.taps, most))) for most in (8, 4, 2)]  # in equal turns
+                options.append(
+                    AxisSchedule(1, 1)
+                )  # leaves the budget to blocks on the other axes, which share their loads
+            options += [
+                AxisSchedule(1, ceil_div(w.taps, ceil_div(w.taps, most))) for most in (8, 4, 2)
+            ]  # in equal iterations
             self.try_cuts(a, options, MAX_LOADS if self.is_stencil else 32)
 
     def may_block(self, a: int, block: int) -> bool:
@@ -101,10 +105,10 @@ class Draft:
         w, pitch = self.windows[a], self.pitch(a)
         if block == 1 or self.row is None or not self.expands:
             return True
-        if self.problem.reduction == "route" and (w.overlap or w.scale > 2):
+        if self.problem.reduction == "max_grad" and (w.overlap or w.scale > 2):
             return True
         row, has_planes = self.cuts[self.row], self.windows[0].is_untouched and self.windows[0].size >= 16
-        if self.problem.is_sum and row == Cut(1, 1) and w.scale == 2 and pitch % _SECTOR_BYTES and has_planes:
+        if self.problem.is_sum and row == AxisSchedule(1, 1) and w.scale == 2 and pitch % _SECTOR_BYTES and has_planes:
             return False  # so little is shared that packed stores are worth more
         # Rows shorter than a sector scatter the stores too, which a small problem has the cache to absorb.
         fills_sectors = row.block > 1 and (pitch >= _SECTOR_BYTES or self.problem.outputs < busy(64))
@@ -113,7 +117,7 @@ class Draft:
     def shares_loads(self, a: int, block: int) -> bool:
         """Whether a block of run-time windows can make do with one set of loads."""
         w = self.windows[a]
-        shares = block * w.step <= w.scale if self.problem.reduction == "route" else has_one_window(w, block)
+        shares = block * w.step <= w.scale if self.problem.reduction == "max_grad" else has_one_window(w, block)
         return shares and self.may_block(a, block)
 
     def is_depth(self, a: int) -> bool:
@@ -131,10 +135,10 @@ class Draft:
                 continue
             loads = ceil_div(w.taps, self.vector if a == self.row else 1)
             while self.lanes < most and cut.lanes * 2 <= loads:
-                serial = self.loads * self.turns
+                serial = self.loads * self.iterations
                 if serial < 8 or self.threads >= busy(3 if serial >= 28 else 2):
                     return
-                cut = self.cuts[a] = Cut(1, min(ceil_div(loads, cut.lanes * 2), cut.taps or 8), cut.lanes * 2)
+                cut = self.cuts[a] = AxisSchedule(1, min(ceil_div(loads, cut.lanes * 2), cut.taps or 8), cut.lanes * 2)
 
     def unroll_a_period(self, outermost: bool) -> bool:
         """Compiles in an irregular outer axis whose windows soon repeat, as those of a resize by 8/3 do."""
@@ -145,16 +149,16 @@ class Draft:
         if not (has_short_period(w) and self.may_block(a, w.scale)):
             return False
         has_planes = len(self.cuts) > len(self.problem.pooled)
-        return self.try_cuts(a, [Cut(w.scale * periods) for periods in ((1,) if has_planes else (2, 1))])
+        return self.try_cuts(a, [AxisSchedule(w.scale * periods) for periods in ((1,) if has_planes else (2, 1))])
 
     def repeats(self) -> int:
         """How many blocks make a thread's work large enough to pay for its index arithmetic."""
         problem, results = self.problem, self.results
         src, dst = (operand.itemsize for operand in problem.operands[:2])
-        cells = min(math.prod(len(r.cells) for r in self.reaches), results * problem.inputs / problem.outputs)
-        indices = {"route": cells, "max": results}.get(problem.reduction, 0)
+        cells = min(math.prod(len(r.cells) for r in self.footprints), results * problem.inputs / problem.outputs)
+        indices = {"max_grad": cells, "max": results}.get(problem.reduction, 0)
         moved = (cells * src + results * dst + indices * 8) * self.planes
-        wanted = (160 if problem.reduction == "spread" else 64) / moved  # a divisor for each cell is dear
+        wanted = (160 if problem.reduction == "weighted_sum" else 64) / moved  # a divisor for each cell is dear
         most = min(96 // self.loads if self.loads <= 20 else 1, 64 // (results * self.planes))
         most = min(most, 4 if self.is_stencil and problem.is_sum and results > 2 else 16)  # for the registers' sake
         return min(power_of_two(math.ceil(wanted)), power_of_two(most + 1) // 2 or 1)
@@ -191,7 +195,7 @@ def row_repeats(problem: Problem) -> bool:
 
 
 def load_vector(problem: Problem, row: int) -> int:
-    has_scattered_indices = problem.reduction == "route" and problem.vector(INDICES, row) == 1
+    has_scattered_indices = problem.reduction == "max_grad" and problem.vector(INDICES, row) == 1
     return 1 if has_scattered_indices else problem.vector(SRC, row)
 
 

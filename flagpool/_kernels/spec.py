@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from flagpool._problem import Reduction
+from flagpool._problem.problem import Reduction
 
 
 @dataclass(frozen=True)
-class Slots:
+class ArgRefs:
     """Where a kernel finds some integers: each is `numbers[index] * factor`, or just `factor` if index is -1."""
 
     indices: tuple[int, ...]
@@ -14,7 +14,7 @@ class Slots:
 
 
 @dataclass(frozen=True)
-class Grid:
+class Offsets:
     """Points around a corner: every combination of the offsets along each axis, row-major."""
 
     offsets: tuple[tuple[int, ...], ...]
@@ -22,21 +22,21 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class TileAxis:
+class AxisSpec:
     block: int  # neighbouring positions that a thread computes
     step: int  # cells between the origins of neighbouring blocks; 0 if origins are found at run time
     lanes: int  # threads that share a window
     span: int  # cells that one turn of the loop covers; 0 if the loop does not move along this axis
     dilation: int
     counted: bool  # the divisor varies along this axis
-    windows: Slots  # source, step, first, last, and the scale as a divisor
-    counts: Slots  # the same, for the windows whose lengths divide
-    blocks: Slots  # a divisor: how many blocks the axis has
-    turns: Slots  # a divisor: how many turns cover a window
+    windows: ArgRefs  # source, step, first, last, and the scale as a divisor
+    counts: ArgRefs  # the same, for the windows whose lengths divide
+    blocks: ArgRefs  # a divisor: how many blocks the axis has
+    iterations: ArgRefs  # a divisor: how many iterations cover a window
 
 
 @dataclass(frozen=True)
-class Tile:
+class KernelSpec:
     """A program computes `blocks` times `planes` blocks, with `lanes` elements of a [height, width] tile each."""
 
     reduction: Reduction
@@ -46,7 +46,7 @@ class Tile:
     height: int
     width: int
     warps: int
-    axes: tuple[TileAxis, ...]
+    axes: tuple[AxisSpec, ...]
 
     plane_axis: int  # -1 for none
     planes: int  # consecutive if they lie across the tile; spread evenly over their axis if `width` is 1
@@ -56,22 +56,24 @@ class Tile:
     lanes: int  # over all axes
     loops: bool
 
-    loads: Grid  # where a thread loads, from its origin
+    loads: Offsets  # where a thread loads, from its origin
     vector: int  # the most elements in one load along the last axis
     widths: tuple[int, ...]  # the elements in each of them
-    cells: Grid  # the cells that the loads bring
-    folds: tuple[tuple[tuple[int, ...], ...], ...]  # stages, in which each item combines some of the stage before
-    block: Grid  # the positions of the last stage's items
+    cells: Offsets  # the cells that the loads bring
+    reduce_stages: tuple[
+        tuple[tuple[int, ...], ...], ...
+    ]  # stages, in which each item combines some of the stage before
+    block: Offsets  # the positions of the last stage's items
     results: int  # how many those are
-    stores: Grid
+    stores: Offsets
     store: int  # a thread's results in one store along the last axis
     pack: int  # neighbouring threads whose results make one store
 
-    totals: Slots  # threads, the constant divisor, and the loop's turns or the walk's run
-    sizes: Slots  # these five have an entry for each axis
-    src: Slots
-    dst: Slots
-    indices: Slots
-    places: Slots
+    totals: ArgRefs  # threads, the constant divisor, and the loop's iterations or the walk's run
+    sizes: ArgRefs  # these five have an entry for each axis
+    src: ArgRefs
+    dst: ArgRefs
+    indices: ArgRefs
+    index_strides: ArgRefs
 
     ptx: bool = False  # the target takes NVIDIA's own instructions

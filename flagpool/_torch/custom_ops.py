@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from flagpool import _environment
-from flagpool._contract import innermost_channels
-from flagpool._operators import OPERATORS, Operator
-from flagpool._runner import runner
-from flagpool._stock import aten_op, safely
+from flagpool._ops.contract import innermost_channels
+from flagpool._ops.operators import OPERATORS, Operator
+from flagpool._runtime.runner import runner
+from flagpool._torch.stock import aten_op, safely
 
 _library = torch.library.Library("flagpool", "DEF")
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from flagpool import _internals
-from flagpool._global_pooling import adaptive_average
-from flagpool._operators import OPERATORS, Operator
-from flagpool._runner import runner
-from flagpool._stock import safely
+from flagpool._ops.operators import OPERATORS, Operator
+from flagpool._runtime.runner import runner
+from flagpool._torch.global_average import adaptive_average
+from flagpool._torch.stock import safely
 
 
 class Selection(NamedTuple):

@@ -1,4 +1,4 @@
-"""Compiles a tiled problem and launches it, on a GPU or in Triton's interpreter."""
+"""Compiles a lowered problem and launches it, on a GPU or in Triton's interpreter."""
 
 import dataclasses
 import functools
@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from flagpool import _internals
-from flagpool._contract import Declined
 from flagpool._internals import Kernel
-from flagpool._problem import VECTOR_BYTES
-from flagpool._tile import Tile
-from flagpool._tiling import Launch
+from flagpool._kernels.spec import KernelSpec
+from flagpool._lowering.lower import Launch
+from flagpool._ops.contract import Declined
+from flagpool._problem.problem import VECTOR_BYTES
 
 Pointers = tuple[tuple[torch.dtype, bool], ...]  # for each operand, its element type and whether it is aligned
-Source = tuple[Tile, int, Pointers]  # what a kernel is built from, with the count of its numbers
+Source = tuple[KernelSpec, int, Pointers]  # what a kernel is built from, with the count of its numbers
 
 _TRITON_TYPES = {
     torch.float16: "fp16",
@@ -48,16 +48,16 @@ def kernels(launches: Sequence[Launch], operands: Sequence[Pointers], device: to
     ]
 
 
-def build(tile: Tile, numbers: int, operands: Pointers, target: Any) -> Any:
+def build(tile: KernelSpec, numbers: int, operands: Pointers, target: Any) -> Any:
     """Calling the kernel would compile it too, but once more for each integer that is 1 or a multiple of 16."""
     import triton
 
     tile = dataclasses.replace(tile, ptx=target.backend == "cuda")
     types = ["*" + _TRITON_TYPES[dtype] for dtype, _ in operands] + ["constexpr"]
     signature: dict[str, Any] = dict(zip(("src", "dst", "indices"), types, strict=False))
-    constants: dict[str, Any] = {"TILE": tile} if len(operands) > 2 else {"indices": None, "TILE": tile}
+    constants: dict[str, Any] = {"SPEC": tile} if len(operands) > 2 else {"indices": None, "SPEC": tile}
     integer = "u64" if tile.short else "i64" if tile.wide else "i32"  # Python converts a large u64 faster than an i64
-    signature.update(numbers=(integer,) * numbers, TILE="constexpr")
+    signature.update(numbers=(integer,) * numbers, SPEC="constexpr")
     alignment = {(i,): [["tt.divisibility", VECTOR_BYTES]] for i, (_, aligned) in enumerate(operands) if aligned}
     source = triton.compiler.ASTSource(_function(tile), signature, constants, alignment)
     return triton.compile(source, target, {"num_warps": tile.warps, "sanitize_overflow": False})
@@ -101,7 +101,8 @@ def _interpret(launch: Launch, src: Tensor, dst: Tensor, indices: Tensor | None)
         _function(launch.tile)[(launch.programs,)](src, dst, indices, launch.numbers, launch.tile)
 
 
-def _function(tile: Tile) -> Any:
-    from flagpool import _kernels
+def _function(tile: KernelSpec) -> Any:
+    from flagpool._kernels.gather import gather
+    from flagpool._kernels.walk import walk
 
-    return _kernels.walk if tile.walk_axis >= 0 else _kernels.gather
+    return walk if tile.walk_axis >= 0 else gather

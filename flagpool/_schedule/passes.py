@@ -5,10 +5,10 @@ Each pass is a problem of its own. Between them lies a dense float32 buffer (flo
 
 import math
 
-from flagpool._geometry import Windows, ceil_div, dense_strides, untouched, whole
-from flagpool._planner.bins import SMALL
-from flagpool._planner.draft import MAX_LENGTH, busy, has_short_period, is_large, row_repeats
-from flagpool._problem import DST, SRC, Axis, Operand, Problem, simplified
+from flagpool._problem.problem import DST, SRC, Axis, Operand, Problem, simplified
+from flagpool._problem.windows import Windows, ceil_div, dense_strides, untouched, whole
+from flagpool._schedule.bins import SMALL
+from flagpool._schedule.draft import MAX_LENGTH, busy, has_short_period, is_large, row_repeats
 
 _FEW_OUTPUTS = 128  # a window is shared within one program at most, and a large GPU runs more programs than this
 _CHUNK = 8192  # cells that keep a program busy
@@ -93,7 +93,7 @@ def _pays_to_load_vectors(problem: Problem, row: int, growth: float) -> bool:
     """`growth` is that of the other axes, which must leave the row's pass little to read."""
     if problem.vector(SRC, row) < 4:
         return False
-    if problem.reduction == "spread":  # of an enlargement, where each cell has a weight to work out too
+    if problem.reduction == "weighted_sum":  # of an enlargement, where each cell has a weight to work out too
         return problem.axes[row].windows.scale > 1 and growth < 1 / 1.5
     return problem.operands[SRC].itemsize == 2 and growth < 1 / 5 and problem.inputs * growth >= busy(4)
 
@@ -151,7 +151,7 @@ def _split(problem: Problem, halves: Halves) -> list[Problem]:
     for a, (axis, (first, second)) in enumerate(zip(problem.axes, pairs, strict=True)):
         between = math.prod(inner.size for inner, _ in pairs[a + 1 :])
         # Counts belong to the forward's outputs: the last positions of a mean, the first cells of a spread.
-        counts_first = a not in halves or problem.reduction == "spread"
+        counts_first = a not in halves or problem.reduction == "weighted_sum"
         firsts.append(Axis(first, axis.strides._replace(dst=between), axis.counts if counts_first else None))
         seconds.append(Axis(second, axis.strides._replace(src=between), None if counts_first else axis.counts))
     return _chained(problem, firsts, seconds)

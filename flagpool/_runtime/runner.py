@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagpool import _internals, _launch, _planner
-from flagpool._contract import INVALID, Call, Declined, Layout, describe
-from flagpool._operators import Operator
-from flagpool._problem import VECTOR_BYTES
+from flagpool import _internals, _schedule
+from flagpool._lowering.lower import lowered
+from flagpool._ops.contract import INVALID, Call, Declined, Layout, describe
+from flagpool._ops.operators import Operator
+from flagpool._problem.problem import VECTOR_BYTES
 from flagpool._report import TALLIES
-from flagpool._tiling import tiled
+from flagpool._runtime import launch as _launch
 
 MAX_PLANS = 2048  # for each operator
 
@@ -124,14 +125,14 @@ def _chained(call: Call, device: torch.device) -> _internals.Kernel:
     """One kernel, or one for each pass with a float32 (or float64) buffer between them."""
     if call.problem is None:
         return lambda src, dst, indices: None
-    steps, dtype = _planner.plan(call.problem), call.results[0].dtype
+    steps, dtype = _schedule.plan(call.problem), call.results[0].dtype
     between = torch.promote_types(dtype, torch.float32)
     dtypes = [dtype, *[between] * (len(steps) - 1), dtype]
     pointers = [
         tuple(zip((src, dst, torch.int64), (operand.aligned for operand in problem.operands), strict=False))
         for (problem, _), (src, dst) in zip(steps, itertools.pairwise(dtypes), strict=True)
     ]
-    *earlier, last = _launch.kernels([tiled(*step) for step in steps], pointers, device)
+    *earlier, last = _launch.kernels([lowered(*step) for step in steps], pointers, device)
     if not earlier:
         return last
     empty, sizes = _allocator(device), [problem.outputs for problem, _ in steps]

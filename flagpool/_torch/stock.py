@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagpool._contract import innermost_channels
-from flagpool._operators import Operator
+from flagpool._ops.contract import innermost_channels
+from flagpool._ops.operators import Operator
 
 
 @functools.cache

@@ -2,9 +2,12 @@
 
 import math
 
-from flagpool._geometry import ceil_div
-from flagpool._planner.bins import SMALL, cut_bins
-from flagpool._planner.draft import (
+from flagpool._lowering.footprint import AxisSchedule
+from flagpool._lowering.lower import Schedule
+from flagpool._problem.problem import DST, SRC, VECTOR_BYTES, Problem
+from flagpool._problem.windows import ceil_div
+from flagpool._schedule.bins import SMALL, cut_bins
+from flagpool._schedule.draft import (
     MAX_LOADS,
     WARP,
     Draft,
@@ -15,13 +18,10 @@ from flagpool._planner.draft import (
     power_of_two,
     row_repeats,
 )
-from flagpool._planner.overlap import lengthen_walk, share_overlap
-from flagpool._problem import DST, SRC, VECTOR_BYTES, Problem
-from flagpool._reach import Cut
-from flagpool._tiling import Choice
+from flagpool._schedule.overlap import lengthen_walk, share_overlap
 
 
-def along_rows(problem: Problem) -> Choice:
+def along_rows(problem: Problem) -> Schedule:
     draft = Draft(problem, along_rows=True)
     row = len(problem.axes) - 1
     repeats = _cut_uneven(draft, row) if problem.irregular else _cut_even(draft, row)
@@ -35,13 +35,15 @@ def along_rows(problem: Problem) -> Choice:
 
     pack = planes >= 4 and _may_pack(draft)
     cuts, threads = tuple(draft.cuts), max(draft.lanes, 4 * WARP)
-    return Choice(cuts, draft.vector, plane_axis, planes, False, threads * blocks, threads // WARP, pack, draft.run)
+    return Schedule(
+        cuts, draft.vector, plane_axis, planes, False, threads * blocks, threads // WARP, pack, draft.walk_length
+    )
 
 
 def _may_pack(draft: Draft) -> bool:
     if draft.lanes > 1 or draft.results > 1 or not draft.writes_much:
         return False
-    if draft.run:
+    if draft.walk_length:
         return draft.problem.irregular  # each step waits for a barrier, which only long steps can hide
     # Triton would pack a lone load instead, and then work out each element's count by itself.
     return draft.loads > 1 or not any(axis.counts for axis in draft.problem.axes)
@@ -54,11 +56,11 @@ def _cut_even(draft: Draft, row: int) -> int:
     draft.cut_outer_axes()
     draft.add_lanes(most=512)
     share_overlap(draft)
-    if not draft.run:
+    if not draft.walk_length:
         return draft.repeats()
     if draft.results == 1 and draft.expands:
         return 8
-    return 2 if draft.problem.reduction == "spread" and draft.results <= 4 else 1
+    return 2 if draft.problem.reduction == "weighted_sum" and draft.results <= 4 else 1
 
 
 def _cut_uneven(draft: Draft, row: int) -> int:
@@ -75,7 +77,7 @@ def _planes(draft: Draft, repeats: int, available: int) -> int:
     """A thread repeats its block in planes far apart, as far as there are planes and threads to spare."""
     on_the_menu = draft.problem.irregular and draft.results == 1
     while -available % repeats > available // 4:
-        repeats = 1 if on_the_menu and (repeats <= 4 or not draft.run) else repeats // 2
+        repeats = 1 if on_the_menu and (repeats <= 4 or not draft.walk_length) else repeats // 2
     # Halving suits more sizes, but these kinds cannot afford a series of kernels.
     all_or_nothing = on_the_menu or draft.is_stencil
     while repeats > 1 and draft.threads / repeats < busy(0.5 if on_the_menu else 2):
@@ -85,7 +87,7 @@ def _planes(draft: Draft, repeats: int, available: int) -> int:
 
 def _blocks(draft: Draft, repeats: int) -> int:
     """Without planes, a thread that has little to load takes several blocks of its own plane."""
-    most_loads, blocks = (4, min(repeats, 4)) if draft.run else (1, min(repeats, 2))
+    most_loads, blocks = (4, min(repeats, 4)) if draft.walk_length else (1, min(repeats, 2))
     is_light = draft.problem.is_sum and draft.cuts[-1].taps and draft.loads <= most_loads and draft.lanes == 1
     return blocks if is_light and draft.threads >= busy(2 * blocks) else 1
 
@@ -95,7 +97,7 @@ def _unroll_row(draft: Draft, row: int) -> bool:
     problem, w = draft.problem, draft.windows[row]
     vector, store = load_vector(problem, row), problem.vector(DST, row)
     draft.vector = vector
-    if w.covers_most and draft.try_cuts(row, [Cut(w.size)]):
+    if w.covers_most and draft.try_cuts(row, [AxisSchedule(w.size)]):
         return True
     if not can_unroll(w):
         return False
@@ -132,7 +134,7 @@ def _sliding_block(problem: Problem, taps: int, vector: int, store: int) -> int:
 def _try_row(draft: Draft, row: int, block: int) -> bool:
     w = draft.windows[row]
     is_long_and_alone = not w.overlap and w.taps > 4 * load_vector(draft.problem, row)  # lanes coalesce it better
-    return not is_long_and_alone and draft.try_cuts(row, [Cut(block)], MAX_LOADS if w.overlap else 4)
+    return not is_long_and_alone and draft.try_cuts(row, [AxisSchedule(block)], MAX_LOADS if w.overlap else 4)
 
 
 def _loop_over_row(draft: Draft, row: int) -> None:
@@ -141,8 +143,10 @@ def _loop_over_row(draft: Draft, row: int) -> None:
     draft.vector = 1
     if w.scale > w.step:
         store = problem.vector(DST, row)
-        block = store if has_one_window(w, store) or (problem.reduction == "route" and store * w.step <= w.scale) else 1
-        draft.cuts[row] = Cut(block, min(w.extent(block), 4))
+        block = (
+            store if has_one_window(w, store) or (problem.reduction == "max_grad" and store * w.step <= w.scale) else 1
+        )
+        draft.cuts[row] = AxisSchedule(block, min(w.extent(block), 4))
         return
     if w.dilation == 1:
         draft.vector = math.gcd(load_vector(problem, row), w.step, w.first, w.last)
@@ -154,4 +158,4 @@ def _loop_over_row(draft: Draft, row: int) -> None:
         lanes = min(power_of_two(ceil_div(loads, most)), 256)
     else:
         lanes = min(power_of_two(ceil_div(loads, 2)), WARP)
-    draft.cuts[row] = Cut(1, min(ceil_div(loads, lanes), most), lanes)
+    draft.cuts[row] = AxisSchedule(1, min(ceil_div(loads, lanes), most), lanes)

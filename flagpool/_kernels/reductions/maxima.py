@@ -10,17 +10,17 @@ from flagpool._kernels.memory import load
 
 
 @device_function
-def maxima(src: tl.tensor, origins: tl.tuple, limits: tl.tuple, numbers: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
+def maxima(src: tl.tensor, origins: tl.tuple, limits: tl.tuple, numbers: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """For each position of the block, its window's maximum and that cell's index."""
-    values = load(src, fetch(numbers, static(TILE.src), TILE.wide), origins, limits, float("-inf"), TILE)
-    places = fetch(numbers, static(TILE.places), TILE.wide)
-    indices = spread_over(dot(origins, places), places, static(TILE.cells))
-    for stage in tl.static_range(len(TILE.folds)):
+    values = load(src, fetch(numbers, static(SPEC.src), SPEC.wide), origins, limits, float("-inf"), SPEC)
+    index_strides = fetch(numbers, static(SPEC.index_strides), SPEC.wide)
+    indices = spread_over(dot(origins, index_strides), index_strides, static(SPEC.cells))
+    for stage in tl.static_range(len(SPEC.reduce_stages)):
         bests, winners = [], []
-        for i in tl.static_range(len(TILE.folds[stage])):
-            best, winner = values[TILE.folds[stage][i][0]], indices[TILE.folds[stage][i][0]]
-            for j in tl.static_range(1, len(TILE.folds[stage][i])):
-                value, index = values[TILE.folds[stage][i][j]], indices[TILE.folds[stage][i][j]]
+        for i in tl.static_range(len(SPEC.reduce_stages[stage])):
+            best, winner = values[SPEC.reduce_stages[stage][i][0]], indices[SPEC.reduce_stages[stage][i][0]]
+            for j in tl.static_range(1, len(SPEC.reduce_stages[stage][i])):
+                value, index = values[SPEC.reduce_stages[stage][i][j]], indices[SPEC.reduce_stages[stage][i][j]]
                 wins = (value > best) | (value != value)
                 best, winner = tl.where(wins, value, best), tl.where(wins, index, winner)
             bests, winners = bests + [best], winners + [winner]
@@ -60,16 +60,16 @@ def merged_lanes(values: tl.tuple, indices: tl.tuple) -> tl.tuple:
 
 @device_function
 def without_padding(
-    bests: tl.tuple, winners: tl.tuple, positions: tl.tuple, numbers: tl.tuple, TILE: tl.constexpr
+    bests: tl.tuple, winners: tl.tuple, positions: tl.tuple, numbers: tl.tuple, SPEC: tl.constexpr
 ) -> tl.tuple:
     """Padding ties with a window that is all -inf. Such a window names its first real cell instead."""
-    places = fetch(numbers, static(TILE.places), TILE.wide)
-    firsts = [places[0] * 0]
+    index_strides = fetch(numbers, static(SPEC.index_strides), SPEC.wide)
+    firsts = [index_strides[0] * 0]
     for a in tl.static_range(len(positions)):
         starts, grown = [], []
-        for i in tl.static_range(len(TILE.block.offsets[a])):
-            start, _ = window(positions[a] + i, numbers, static(TILE.axes[a].windows), TILE.axes[a].dilation, TILE.wide)
-            starts += [start * places[a]]
+        for i in tl.static_range(len(SPEC.block.offsets[a])):
+            start, _ = window(positions[a] + i, numbers, static(SPEC.axes[a].windows), SPEC.axes[a].dilation, SPEC.wide)
+            starts += [start * index_strides[a]]
         for i in tl.static_range(len(firsts)):
             grown += [firsts[i] + along for along in starts]
         firsts = grown
@@ -87,21 +87,21 @@ def routed(
     origins: tl.tuple,
     limits: tl.tuple,
     numbers: tl.tuple,
-    TILE: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
     """For each position of the block, the summed gradients of the windows that it won.
 
     An index is only ever compared, never followed, so no value of one can reach a bad address.
     """
-    gradients = load(src, fetch(numbers, static(TILE.src), TILE.wide), origins, limits, 0.0, TILE)
-    named = load(indices, fetch(numbers, static(TILE.indices), TILE.wide), origins, limits, 0, TILE)
-    places = fetch(numbers, static(TILE.places), TILE.wide)
-    own = spread_over(dot(positions, places), places, static(TILE.block))
+    gradients = load(src, fetch(numbers, static(SPEC.src), SPEC.wide), origins, limits, 0.0, SPEC)
+    named = load(indices, fetch(numbers, static(SPEC.indices), SPEC.wide), origins, limits, 0, SPEC)
+    index_strides = fetch(numbers, static(SPEC.index_strides), SPEC.wide)
+    own = spread_over(dot(positions, index_strides), index_strides, static(SPEC.block))
     totals, zero = [], tl.zeros_like(gradients[0])
     for i in tl.static_range(len(own)):
         total = zero
-        for j in tl.static_range(len(TILE.folds[0][i])):
-            won = named[TILE.folds[0][i][j]] == own[i]
-            total = tl.where(won, total + gradients[TILE.folds[0][i][j]], total)
+        for j in tl.static_range(len(SPEC.reduce_stages[0][i])):
+            won = named[SPEC.reduce_stages[0][i][j]] == own[i]
+            total = tl.where(won, total + gradients[SPEC.reduce_stages[0][i][j]], total)
         totals += [total]
     return totals

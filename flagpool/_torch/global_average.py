@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from flagpool import _internals
-from flagpool._contract import FLOATS
-from flagpool._geometry import suggests_channels_last
-from flagpool._operators import Operator
+from flagpool._ops.contract import FLOATS
+from flagpool._ops.operators import Operator
+from flagpool._problem.windows import suggests_channels_last
 from flagpool._report import TALLIES
 
 

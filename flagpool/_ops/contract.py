@@ -1,4 +1,4 @@
-"""ATen's rules: turns an operator's arguments into a problem and the results that stock PyTorch would return."""
+"""ATen's rules: iterations an operator's arguments into a problem and the results that stock PyTorch would return."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flagpool import _geometry as geometry
-from flagpool._geometry import Windows
-from flagpool._operators import Operator
-from flagpool._problem import VECTOR_BYTES, Axis, Operand, Problem, Reduction, Strides, simplified
+from flagpool._ops.operators import Operator
+from flagpool._problem import windows as geometry
+from flagpool._problem.problem import VECTOR_BYTES, Axis, Operand, Problem, Reduction, Strides, simplified
+from flagpool._problem.windows import Windows
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INT32 = range(-(2**31), 2**31)
@@ -81,18 +81,18 @@ def _problem(
 ) -> Problem:
     windows = [*map(geometry.untouched, leading), *pooling.windows]
     counts = [*[None] * len(leading), *pooling.counts]
-    places = [0] * len(windows)
+    index_strides = [0] * len(windows)
     if operator.is_max:
-        places[len(leading) :] = geometry.dense_strides([w.source for w in pooling.windows])
-    strides = [*(strides for strides, _, _ in operands), places][:3]
+        index_strides[len(leading) :] = geometry.dense_strides([w.source for w in pooling.windows])
+    strides = [*(strides for strides, _, _ in operands), index_strides][:3]
     axes = [
         Axis(w.transposed() if operator.backward else w, Strides(src, dst, indices, place), count)
-        for w, count, src, dst, indices, place in zip(windows, counts, *strides, places, strict=True)
+        for w, count, src, dst, indices, place in zip(windows, counts, *strides, index_strides, strict=True)
     ]
     channels = len(leading) - 1
     if axes[channels].strides.dst == 1 and any(axis.windows.size > 1 for axis in axes[channels + 1 :]):
         axes.append(axes.pop(channels))
-    reductions: tuple[Reduction, Reduction] = ("max", "route") if operator.is_max else ("mean", "spread")
+    reductions: tuple[Reduction, Reduction] = ("max", "max_grad") if operator.is_max else ("mean", "weighted_sum")
     problem = Problem(
         reductions[operator.backward],
         tuple(axes),

@@ -6,9 +6,10 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
-from flagpool import _environment, _registration
-from flagpool._operators import FAMILIES, FAMILY_OF
-from flagpool._registration import Selection
+from flagpool import _environment
+from flagpool._ops.operators import FAMILIES, FAMILY_OF
+from flagpool._torch import registration as _registration
+from flagpool._torch.registration import Selection
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,7 +32,7 @@ class Switch:
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
         with _lock:
-            # Only the latest plain call can matter again: if this one turns out to be a block or a decorator.
+            # Only the latest plain call can matter again: if this one iterations out to be a block or a decorator.
             _withdraw(_plain_calls_since(_latest(lambda request: request.is_block))[:-1])
             self._request(is_block=False)
 

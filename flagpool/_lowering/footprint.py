@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flagpool._geometry import Windows, ceil_div
-from flagpool._problem import Problem
+from flagpool._problem.problem import Problem
+from flagpool._problem.windows import Windows, ceil_div
 
 Stage = tuple[tuple[int, ...], ...]  # for each new item, the old items that it combines
 
 
-class Cut(NamedTuple):
+class AxisSchedule(NamedTuple):
     """How one axis is shared out among threads."""
 
     block: int = 1  # neighbouring positions that a thread computes
@@ -20,7 +20,7 @@ class Cut(NamedTuple):
     lanes: int = 1  # threads that share one window
 
 
-class Reach(NamedTuple):
+class Footprint(NamedTuple):
     """A thread's reads along one axis. Offsets count from its origin."""
 
     step: int  # cells between the origins of neighbouring blocks; 0 if origins are found at run time
@@ -31,24 +31,24 @@ class Reach(NamedTuple):
     windows: Stage  # for each position of the block, indices into `cells`
 
 
-def reaches(problem: Problem, cuts: Sequence[Cut], vector: int) -> tuple[Reach, ...]:
+def footprints(problem: Problem, cuts: Sequence[AxisSchedule], vector: int) -> tuple[Footprint, ...]:
     """One for each axis. Only the last is loaded in vectors."""
     vectors = [1] * (len(cuts) - 1) + [vector]
     return tuple(map(_reach, (axis.windows for axis in problem.axes), cuts, vectors))
 
 
-def turns(problem: Problem, cuts: Sequence[Cut], vector: int, walks: bool) -> list[int]:
-    """How many turns of the loop cover a block's windows along each axis. A walk takes the place of the depth's."""
+def iterations(problem: Problem, cuts: Sequence[AxisSchedule], vector: int, walks: bool) -> list[int]:
+    """How many iterations cover a block's windows along each axis. A walk takes the place of the depth's."""
     counts = [
         ceil_div(axis.windows.extent(cut.block), r.span) if r.span else 1
-        for axis, cut, r in zip(problem.axes, cuts, reaches(problem, cuts, vector), strict=True)
+        for axis, cut, r in zip(problem.axes, cuts, footprints(problem, cuts, vector), strict=True)
     ]
     if walks:
         counts[problem.pooled[0]] = 1
     return counts
 
 
-def _reach(windows: Windows, cut: Cut, vector: int) -> Reach:
+def _reach(windows: Windows, cut: AxisSchedule, vector: int) -> Footprint:
     if cut.taps:
         return _looped(cut, vector, windows.dilation)
     is_whole_axis = windows.covers_most and cut.block == windows.size
@@ -56,7 +56,7 @@ def _reach(windows: Windows, cut: Cut, vector: int) -> Reach:
 
 
 @functools.lru_cache(maxsize=256)
-def _looped(cut: Cut, vector: int, dilation: int) -> Reach:
+def _looped(cut: AxisSchedule, vector: int, dilation: int) -> Footprint:
     """Lanes interleave, so that their loads coalesce. The positions of a block all read the union of their windows.
 
     So either those are the same, or the reduction is `route`, which can tell them apart.
@@ -64,11 +64,11 @@ def _looped(cut: Cut, vector: int, dilation: int) -> Reach:
     gap = cut.lanes * vector * dilation
     loads = tuple(range(0, cut.taps * gap, gap))
     cells = tuple(load + i for load in loads for i in range(vector))
-    return Reach(0, cut.taps * gap, loads, (vector,) * cut.taps, cells, (tuple(range(len(cells))),) * cut.block)
+    return Footprint(0, cut.taps * gap, loads, (vector,) * cut.taps, cells, (tuple(range(len(cells))),) * cut.block)
 
 
 @functools.lru_cache(maxsize=256)
-def _unrolled(windows: Windows, block: int, vector: int) -> Reach:
+def _unrolled(windows: Windows, block: int, vector: int) -> Footprint:
     """The block spans whole periods of the windows, so that every block reads the same pattern.
 
     Windows that still have their sizes are one block, which need not read the cells outside the source.
@@ -87,11 +87,11 @@ def _unrolled(windows: Windows, block: int, vector: int) -> Reach:
         widths.append(width)
     cells = tuple(load + i for load, width in zip(loads, widths, strict=True) for i in range(width))
     members = tuple(tuple(map(cells.index, span)) for span in spans)
-    return Reach(step, 0, tuple(loads), tuple(widths), cells, members)
+    return Footprint(step, 0, tuple(loads), tuple(widths), cells, members)
 
 
 @functools.lru_cache(maxsize=256)
-def folds(axes: tuple[Reach, ...], separable: bool) -> tuple[Stage, ...]:
+def reduce_stages(axes: tuple[Footprint, ...], separable: bool) -> tuple[Stage, ...]:
     """Stages that turn a thread's cells into its results. Items are numbered row-major, and listed in scan order.
 
     A separable reduction takes one axis at a time, innermost first, so that neighbours share partial results.

@@ -3,14 +3,14 @@
 from array import array
 from collections.abc import Iterable
 
-from flagpool._geometry import Windows, ceil_div, untouched
-from flagpool._tile import Slots
+from flagpool._kernels.spec import ArgRefs
+from flagpool._problem.windows import Windows, ceil_div, untouched
 
 _INT16_LIMIT, INT32_LIMIT = 2**15, 2**31
 COMPILED_IN, PASSED = 0, 1  # as units; a larger one passes a value in whole vectors
 
 
-class Numbers:
+class ScalarArgs:
     """Collects the run-time integers, and hands out the slots through which the kernel finds them."""
 
     def __init__(self, wide: bool, few: bool) -> None:
@@ -27,7 +27,7 @@ class Numbers:
         values = self._values + [0] * (-len(self._values) % (16 if self.are_short else 8))
         return tuple(array("Q", array("h", values).tobytes()) if self.are_short else values)
 
-    def slots(self, entries: Iterable[tuple[int, int]]) -> Slots:
+    def slots(self, entries: Iterable[tuple[int, int]]) -> ArgRefs:
         """Each entry is a value and its unit. Units are how the compiler learns that an access is aligned."""
         indices, factors = [], []
         for value, unit in entries:
@@ -36,17 +36,17 @@ class Numbers:
             if unit:
                 assert value % unit == 0, "the planner chose a vector that the strides do not allow"
                 self._values.append(value // unit)
-        return Slots(tuple(indices), tuple(factors))
+        return ArgRefs(tuple(indices), tuple(factors))
 
-    def strides(self, strides: Iterable[int], units: Iterable[int]) -> Slots:
+    def strides(self, strides: Iterable[int], units: Iterable[int]) -> ArgRefs:
         pairs = zip(strides, units, strict=True)
         return self.slots((stride, unit if stride > 1 else COMPILED_IN) for stride, unit in pairs)
 
-    def divisor(self, value: int | None) -> Slots:
+    def divisor(self, value: int | None) -> ArgRefs:
         """None stands for a divisor that the kernel has no use for."""
         return self.slots((number, PASSED if value else COMPILED_IN) for number in self._division(value or 1))
 
-    def windows(self, windows: Windows | None, varies: bool, irregular: bool, unit: int = PASSED) -> Slots:
+    def windows(self, windows: Windows | None, varies: bool, irregular: bool, unit: int = PASSED) -> ArgRefs:
         """None stands for an untouched axis whose end no load can pass."""
         w = windows or untouched(INT32_LIMIT - 1)
         pattern = PASSED if varies and windows else COMPILED_IN

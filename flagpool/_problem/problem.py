@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from flagpool._geometry import Windows, untouched, whole
+from flagpool._problem.windows import Windows, untouched, whole
 
 VECTOR_BYTES = 16
 SRC, DST, INDICES = range(3)  # the operands
@@ -13,7 +13,7 @@ SRC, DST, INDICES = range(3)  # the operands
 # spread: divide each cell by its own count, then sum       (average, backward)
 # max:    the largest cell and its index                    (max, forward)
 # route:  sum the cells whose index names this position     (max, backward)
-Reduction = Literal["mean", "spread", "max", "route"]
+Reduction = Literal["mean", "weighted_sum", "max", "max_grad"]
 
 
 class Strides(NamedTuple):
@@ -53,7 +53,7 @@ class Problem(NamedTuple):
 
     @property
     def is_sum(self) -> bool:
-        return self.reduction in ("mean", "spread")
+        return self.reduction in ("mean", "weighted_sum")
 
     @property
     def window_cells(self) -> int:
@@ -101,7 +101,7 @@ def simplified(problem: Problem) -> Problem:
             axes[-1] = merged
         else:
             axes.append(axis)
-    if problem.reduction == "spread" and not any(axis.counts for axis in axes):
+    if problem.reduction == "weighted_sum" and not any(axis.counts for axis in axes):
         problem = problem._replace(reduction="mean")  # one divisor can as well come last
     if all(axis.windows.is_untouched and not axis.counts for axis in axes):
         problem = problem._replace(irregular=False)

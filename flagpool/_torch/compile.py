@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from flagpool import _environment, _internals
-from flagpool._contract import FLOATS
-from flagpool._custom_ops import custom_op
-from flagpool._operators import OPERATORS, Operator
-from flagpool._stock import aten_op
+from flagpool._ops.contract import FLOATS
+from flagpool._ops.operators import OPERATORS, Operator
+from flagpool._torch.custom_ops import custom_op
+from flagpool._torch.stock import aten_op
 
 _LARGEST_FUSED_WINDOW = 25  # Inductor unrolls windows up to this many cells
 
@@ -24,7 +24,7 @@ def backend(
     rewrites: dict[Any, Any] = {aten_op(operator): functools.partial(_rewritten, operator) for operator in OPERATORS}
     # The compile caches know nothing of rewrites, and would mix these graphs up with plain Inductor's.
     rules = hashlib.sha256(
-        b"".join(Path(__file__).with_name(name).read_bytes() for name in ("_backend.py", "_custom_ops.py"))
+        b"".join(Path(__file__).with_name(name).read_bytes() for name in ("compile.py", "custom_ops.py"))
     )
     config: Any = torch.compiler.config
     with config.patch(cache_key_tag=f"{config.cache_key_tag}flagpool-{_environment.device_type()}-{rules.hexdigest()}"):

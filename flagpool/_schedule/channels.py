@@ -2,12 +2,12 @@
 
 import math
 
-from flagpool._planner.bins import SMALL
-from flagpool._planner.draft import LINE_BYTES, WARP, Draft, busy, power_of_two
-from flagpool._planner.overlap import lengthen_walk, share_overlap, try_walk
-from flagpool._problem import DST, SRC, VECTOR_BYTES, Problem
-from flagpool._reach import Cut
-from flagpool._tiling import Choice
+from flagpool._lowering.footprint import AxisSchedule
+from flagpool._lowering.lower import Schedule
+from flagpool._problem.problem import DST, SRC, VECTOR_BYTES, Problem
+from flagpool._schedule.bins import SMALL
+from flagpool._schedule.draft import LINE_BYTES, WARP, Draft, busy, power_of_two
+from flagpool._schedule.overlap import lengthen_walk, share_overlap, try_walk
 
 _HALO, _WIDE_HALO = 4, 20  # rereads of a cell: beyond a strided window's, and about a sliding 3x3x3's
 
@@ -24,8 +24,8 @@ def channel_axis(problem: Problem) -> int | None:
     return last if last in untouched and problem.vector(DST, last) > 1 else None
 
 
-def across_channels(problem: Problem, channels: int) -> tuple[Problem, Choice]:
-    """The choice, and the problem with its axes in the order that the choice wants."""
+def across_channels(problem: Problem, channels: int) -> tuple[Problem, Schedule]:
+    """The schedule, and the problem with its axes in the order that the schedule wants."""
     axis, draft = problem.axes[channels], Draft(problem, along_rows=False)
     transposes = axis.strides[:2] not in ((1, 1), (0, 1))
     rereads = math.prod(w.rereads for w in draft.windows)
@@ -39,11 +39,11 @@ def across_channels(problem: Problem, channels: int) -> tuple[Problem, Choice]:
     lengthen_walk(draft)
     vector, lanes, cuts = draft.planes, draft.lanes, tuple(draft.cuts)
     # Repeats share no arithmetic here. They only keep more bytes in flight.
-    repeats = 1 if lanes > 1 or draft.run or rereads > 1 or not draft.is_large else min(draft.repeats(), 2)
+    repeats = 1 if lanes > 1 or draft.walk_length or rereads > 1 or not draft.is_large else min(draft.repeats(), 2)
 
     has_wide_halo = rereads >= _WIDE_HALO and len(problem.pooled) > 1
     if vector > 1 and lanes == 1 and not transposes and not has_wide_halo:  # threads follow memory
-        return problem, Choice(cuts, 1, channels, vector, True, 4 * WARP * repeats, 4, False, draft.run)
+        return problem, Schedule(cuts, 1, channels, vector, True, 4 * WARP * repeats, 4, False, draft.walk_length)
 
     # A tile is a cache line of channels, or half of one, by positions that share sectors of dst or halos of src.
     has_full_vectors = vector * problem.operands[SRC].itemsize == VECTOR_BYTES
@@ -54,15 +54,17 @@ def across_channels(problem: Problem, channels: int) -> tuple[Problem, Choice]:
     planes = max(min(power_of_two(axis.windows.size), width, 16 * WARP * vector // lanes), vector, 2)
     warps = 4
     if draft.is_large and lanes == 1:
-        warps = 8 if rereads == 1 else 16 if has_wide_halo and draft.turns > 1 else 4
+        warps = 8 if rereads == 1 else 16 if has_wide_halo and draft.iterations > 1 else 4
     warps = max(warps, lanes * planes // vector // WARP)
-    choice = Choice(cuts, 1, channels, planes, True, warps * WARP * vector // planes * repeats, warps, pack, draft.run)
+    schedule = Schedule(
+        cuts, 1, channels, planes, True, warps * WARP * vector // planes * repeats, warps, pack, draft.walk_length
+    )
     if channels < len(problem.axes) - 1 or lanes > 1 or not problem.pooled:
-        return problem, choice
+        return problem, schedule
     order = list(range(channels))
     order.insert(problem.pooled[0], channels)  # so that a program's positions are neighbours
     reordered = problem._replace(axes=tuple(problem.axes[a] for a in order))
-    return reordered, choice._replace(cuts=tuple(cuts[a] for a in order), plane_axis=problem.pooled[0])
+    return reordered, schedule._replace(cuts=tuple(cuts[a] for a in order), plane_axis=problem.pooled[0])
 
 
 def _cut_uneven(draft: Draft, channels: int, transposes: bool) -> None:
@@ -73,7 +75,7 @@ def _cut_uneven(draft: Draft, channels: int, transposes: bool) -> None:
         draft.planes = min(draft.planes, 4)
         menu = (4, 4) if all(draft.windows[a].taps <= SMALL for a in outer[-1:]) else (8, 2)
         for a, taps in zip(reversed(outer), menu, strict=False):
-            draft.cuts[a] = Cut(1, taps)
+            draft.cuts[a] = AxisSchedule(1, taps)
         return
     draft.cut_outer_axes()
     draft.add_lanes(most=128)
@@ -82,7 +84,7 @@ def _cut_uneven(draft: Draft, channels: int, transposes: bool) -> None:
     if len(outer) == 2 and draft.is_large and not transposes:
         depth, height = (draft.windows[a] for a in outer)
         if depth.growth > 1.5 and max(depth.taps, height.taps) <= 2 and try_walk(draft):
-            draft.cuts[outer[1]] = Cut(1, 2)
+            draft.cuts[outer[1]] = AxisSchedule(1, 2)
             if src > dst and draft.planes > 2:  # two loads from a float32 buffer fill one store
                 draft.planes = problem.vector(DST, channels)
 

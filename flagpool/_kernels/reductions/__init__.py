@@ -1,0 +1,1 @@
+"""How the cells of a window become a result."""

@@ -1,0 +1,1 @@
+"""ATen's rules: from an operator's arguments to a problem and its results, or to a reason to decline."""

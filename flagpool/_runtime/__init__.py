@@ -1,0 +1,1 @@
+"""Runs calls: keeps their plans, compiles their kernels, allocates and launches."""

@@ -1,0 +1,1 @@
+"""Everything that hooks into PyTorch: the switch, the operators, and torch.compile."""
