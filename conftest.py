@@ -1,5 +1,6 @@
 """Options for the tests and the benchmark. With no GPU, the kernels run in Triton's interpreter."""
 
+import importlib.util
 import os
 
 import pytest
@@ -16,6 +17,7 @@ def pytest_addoption(parser):
     add("--ref", choices=("cpu", "cuda"), default="cpu", help="compare with float64 ATen on this device")
     add("--cases", type=int, help="random cases to run (default: 5000 on a GPU, 150 in the interpreter)")
     add("--level", choices=("core", "comprehensive"), default="core", help="comprehensive adds channels-last twins")
+    add("--sets", default="listed,field,sweep", help="the workloads to time; sweep:SEED:COUNT draws other random ones")
     add("--warmup", type=int, default=5, help="replays before a benchmark is timed")
     add("--iter", type=int, default=20, help="timed replays of a benchmark")
     add("--record", choices=("none", "log"), default="none", help="log writes result-benchmark.log, as JSON lines")
@@ -24,10 +26,16 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if importlib.util.find_spec("triton") is None:
+        raise pytest.UsageError('this torch came without Triton: pip install ".[cpu]"')
     if config.getoption("--ref") == "cuda" and not HAS_GPU:
         raise pytest.UsageError("--ref cuda needs a GPU")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+    elif not INTERPRETED:
+        from flagpool._runtime import replay
+
+        replay.build()  # or it would come into use halfway through
 
 
 def pytest_report_header():

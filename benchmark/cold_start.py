@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import flagpool
+from benchmark import models
 from benchmark.workloads import scan_shapes
 
 
@@ -24,11 +25,27 @@ def windows(pool, dtype, **options):
         yield f"k = {side}", sliding, (1, 16 if side < 31 else 1, 64, 64, 64), dtype
 
 
-SERIES = {
-    "200 sizes, avg_pool3d(x, 3, 2, 1) and adaptive_avg_pool3d(x, (4, 7, 7))": sizes(),
-    "avg_pool3d, float32": windows(F.avg_pool3d, torch.float32),
-    "avg_pool3d, float16, padding not counted": windows(F.avg_pool3d, torch.float16, count_include_pad=False),
-    "max_pool3d, float32": windows(F.max_pool3d, torch.float32),
+def pyramids():
+    for side in range(10, 31):
+        yield f"side {side}", models.sppf, (16, 256, side, side), torch.float16
+
+
+def first_step():
+    model = models.s3d().cuda()
+    yield "S3D", torch.autocast("cuda", torch.bfloat16)(model), (2, 3, 16, 224, 224), torch.float32
+
+
+SERIES = {  # with the switch that they run under
+    "200 sizes, avg_pool3d(x, 3, 2, 1) and adaptive_avg_pool3d(x, (4, 7, 7))": (sizes(), flagpool.enable),
+    "avg_pool3d, float16, padding not counted": (
+        windows(F.avg_pool3d, torch.float16, count_include_pad=False),
+        flagpool.enable,
+    ),
+    "max_pool3d, float32": (windows(F.max_pool3d, torch.float32), flagpool.enable),
+    "YOLO's SPPF, sides 10 to 30": (pyramids(), flagpool.enable),
+    "S3D's first step": (first_step(), flagpool.enable),
+    "S3D's first step, wait=False": (first_step(), functools.partial(flagpool.enable, wait=False)),
+    "S3D's first step on PyTorch": (first_step(), flagpool.disable),
 }
 
 
@@ -45,7 +62,9 @@ def seconds(name, pool, shape, dtype):
 
 if __name__ == "__main__":
     seconds("starts CUDA", lambda x: F.avg_pool3d(x, 2), (1, 1, 4, 4, 4), torch.float32)
-    with flagpool.enable():
-        times = [timed for call in list(SERIES.values())[int(sys.argv[1])] for timed in seconds(*call)]
-    assert not any(calls.handed_back for calls in flagpool.report().values())
+    name, (calls, switch) = list(SERIES.items())[int(sys.argv[1])]
+    with switch():
+        times = [timed for call in calls for timed in seconds(*call)]
+    assert bool(flagpool.report()) != name.endswith("PyTorch")
+    assert "wait=False" in name or not any(calls.handed_back for calls in flagpool.report().values())
     print(json.dumps(times))

@@ -13,19 +13,23 @@ import pytest
 import torch
 
 from benchmark import peers, summary, timing, workloads
-from benchmark.measure import DIRECTIONS
+from flagpool._ops.contract import describe
+from flagpool._runtime import replay
+from flagpool._runtime.build import build
+from flagpool._runtime.executable import hardware
+from flagpool._schedule.plan import plan
 
 LOG = Path("result-benchmark.log")
 ROWS = pytest.StashKey[list]()
 
 
 def pytest_generate_tests(metafunc):
-    """Gives a test the workloads that its module's `selects` function picks."""
     if "workload" in metafunc.fixturenames:
-        dtypes = [dtype for listed in metafunc.config.getoption("--dtypes") for dtype in listed.split(",")]
-        every = workloads.load(metafunc.config.getoption("--level"), dtypes)
-        metafunc.parametrize("workload", list(filter(metafunc.module.selects, every)), ids=lambda w: w.name)
-        metafunc.parametrize("direction", DIRECTIONS)
+        option = metafunc.config.getoption
+        dtypes = [dtype for listed in option("--dtypes") for dtype in listed.split(",")]
+        every = workloads.load(option("--level"), dtypes, option("--sets").split(","))
+        cases = [pytest.param(w, way, id=f"{w.name}-{w.op}-{way}") for w in every for way in w.directions]
+        metafunc.parametrize(("workload", "direction"), cases)
 
 
 def pytest_collection_modifyitems(items):
@@ -35,13 +39,17 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.benchmark(timer=timing.CLOCK, disable_gc=False, warmup=False))
 
 
+def _build(kernel, target):
+    build(kernel, target)
+
+
 def _compile(workload, implementations):
     x = workload.input()
     gradient = torch.empty_like(workload.pool(x))
     for implementation in implementations:
         with contextlib.suppress(Exception), implementation(workload) as prepare:  # its own test reports that
-            for call in prepare(x, gradient):
-                call()
+            for direction in workload.directions:
+                prepare(x, gradient, direction)()
     del x, gradient
     torch.cuda.empty_cache()
 
@@ -51,11 +59,23 @@ def _compiled(request):
     """Fills the compile caches from parallel processes, so that timing has the machine to itself."""
     parameters = (getattr(item, "callspec", None) for item in request.session.items)
     chosen = {p.params["workload"].name: p.params["workload"] for p in parameters if p and "workload" in p.params}
+    device, target = hardware(torch.device("cuda:0"))
+    kernels = {
+        step.launch.kernel
+        for workload in chosen.values()
+        for direction in workload.directions
+        for step in plan(describe(workload.call(direction))[0], device).steps
+    }
+    compared = [
+        workload
+        for workload in chosen.values()
+        if {"inductor", "flaggems"} & set(peers.chosen(request.config, workload))
+    ]
     workers = min(os.cpu_count(), len(chosen) // 4, torch.cuda.mem_get_info()[0] // (4 << 30))
     if workers > 1:
-        implementations = [peers.ours, *peers.chosen(request.config).values()]
         with concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(_compile, chosen.values(), itertools.repeat(implementations)))
+            list(pool.map(_build, kernels, itertools.repeat(target)))
+            list(pool.map(_compile, compared, [list(peers.chosen(request.config, w).values()) for w in compared]))
 
 
 @pytest.fixture
@@ -67,6 +87,7 @@ def record(request, _compiled):
         if ROWS not in config.stash:
             config.stash[ROWS] = []
             add(_conditions(config))
+        row = {**row, "commit": summary.commit()}
         config.stash[ROWS].append(row)
         if config.getoption("--record") == "log":
             with LOG.open("a" if len(config.stash[ROWS]) > 1 else "w") as log:
@@ -79,10 +100,15 @@ def _conditions(config):
     import triton
 
     versions = f"torch {torch.__version__}, Triton {triton.__version__}, Python {sys.version.split()[0]}"
-    if "flaggems" in peers.chosen(config) and importlib.util.find_spec("flag_gems"):
+    if "flaggems" in config.getoption("--peers") and importlib.util.find_spec("flag_gems"):
         versions += f", FlagGems {importlib.metadata.version('flag_gems')}"
     command = " ".join(["pytest", *config.invocation_params.args])
-    return {"card": torch.cuda.get_device_name(), "versions": versions, "command": command}
+    return {
+        "card": torch.cuda.get_device_name(),
+        "versions": versions,
+        "native replay": replay.load(),
+        "command": command,
+    }
 
 
 def pytest_terminal_summary(terminalreporter, config):

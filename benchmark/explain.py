@@ -1,45 +1,90 @@
-"""Prints the plan of every benchmark workload, with no GPU: `python -m benchmark.explain > tests/plans.txt`."""
+"""Says how a call is planned, and why. It needs no GPU.
 
-import torch
+python -m benchmark.explain resnet50-stem-max
+python -m benchmark.explain '{"op": "avg_pool2d", "shape": [8, 3, 512, 512], "kwargs": {"kernel_size": 7}}'
+python -m benchmark.explain > tests/schedule/plans.txt    # the plan of every workload
+"""
+
+import argparse
+import json
 
 from benchmark import workloads
-from flagpool._lowering.lower import lowered
-from flagpool._ops.contract import describe
-from flagpool._ops.operators import Operator
-from flagpool._schedule import plan
+from flagpool._ops.contract import Declined, describe
+from flagpool._schedule import choose
+from flagpool._schedule.device import H100
+from flagpool._schedule.plan import plan
+
+_LOSERS = 12
 
 
-def problems(workload):
-    operator = Operator(workload.is_max, "adaptive" in workload.op, max(workload.dims, 2), False)
-    x, kwargs = workload.input("meta"), workload.kwargs
-    x = x.unsqueeze(-2) if workload.dims == 1 else x
-
-    def listed(value, along_row):
-        return [along_row] * (workload.dims == 1) + (value if isinstance(value, list) else [value] * workload.dims)
-
-    if operator.adaptive:
-        options = [list(workload.pool(x.float()).shape[-operator.dims :])]
-    else:
-        kernel = kwargs["kernel_size"]
-        options = [listed(kernel, 1), listed(kwargs.get("stride", kernel), 1), listed(kwargs.get("padding", 0), 0)]
-        options += [[1]] * workload.is_max + [kwargs.get("ceil_mode", False)]
-        options += [kwargs.get("count_include_pad", True), kwargs.get("divisor_override")] * (not workload.is_max)
-    call = describe(operator, [x], options)
-    y, *indices = (torch.empty_strided(*layout[:2], dtype=layout.dtype, device="meta") for layout in call.results)
-    backward = describe(operator._replace(backward=True), [y, x, *indices], [] if operator.adaptive else options)
-    return {"forward": call.problem, "backward": backward.problem}
+def pass_text(each):
+    """Each axis as `source>size`, with its block, taps and lanes where those are not 1, 0 and 1; then the tile."""
+    s, axes = each.schedule, []
+    for a, (w, (block, taps, lanes)) in enumerate(zip(each.problem.windows, s.axes, strict=True)):
+        notes = [f"block {block}"] * (block > 1) + [f"taps {taps}"] * (taps > 0) + [f"lanes {lanes}"] * (lanes > 1)
+        if a == s.shared_axis:
+            notes = ["shared"]
+        elif a == s.plane_axis:
+            notes = [f"{s.planes} {'channels' if s.neighbours else 'planes'}"]
+        elif (a,) == each.problem.pooled[:1]:
+            notes = [f"walk {s.walk_length}"] if s.walk_length else notes + ["slide"] * s.slides
+        axes.append(
+            f"{w.source}>{w.size}"[: None if not w.is_untouched else len(str(w.source))]
+            + (f" ({', '.join(notes)})" if notes else "")
+        )
+    tile = [f"vector {s.vector}"] * (s.vector > 1) + [f"{s.rows} rows", f"{s.warps} warps"] + ["packed"] * s.pack
+    return f"{each.strategy}: {' x '.join(axes)}; {', '.join(tile)}"
 
 
 def snapshot():
-    for workload in workloads.load():
-        for direction, whole in problems(workload).items():
-            yield f"{workload.name} {direction}"
-            for problem, schedule in plan(whole):
-                sizes = " ".join(f"{axis.windows.source}>{axis.windows.size}" for axis in problem.axes)
-                axes, *tile = schedule
-                programs = lowered(problem, schedule).programs
-                yield f"  {sizes}: {[tuple(axis) for axis in axes]} {tile}, {programs} programs"
+    for workload in workloads.load(sets=("listed", "field")):
+        for direction in workload.directions:
+            yield f"{workload.name}, {direction}"
+            yield from (f"  {pass_text(each)}" for each in plan(describe(workload.call(direction))[0], H100).passes)
+
+
+def explanation(workload, direction):
+    problem, _ = describe(workload.call(direction))
+    if problem is None:
+        yield f"{direction}: the result is empty"
+        return
+    yield f"{direction}: {problem.reduction.name}, {' '.join(each.type.name if each else '-' for each in problem.operands[:4])}"
+    for axis in problem.axes:
+        w = axis.windows
+        window = (
+            "untouched" if w.is_untouched else f"{w.taps} taps, step {w.step}/{w.scale}, from {w.first}, gap {w.gap}"
+        )
+        yield f"  axis {w.source}>{w.size}: {window}; strides {axis.strides.src} and {axis.strides.dst}"
+    chosen, made = choose.choose(problem, H100), plan(problem, H100)
+    yield f"  chosen: {chosen.strategy}, {chosen.seconds * 1e6:.1f} µs by estimate, {made.scratch_bytes:,} bytes of scratch"
+    for each, step in zip(made.passes, made.steps, strict=True):
+        buffers = [
+            f"{each.problem.nbytes(role):,} bytes of {each.problem.operand(role).type.name}"
+            for role in each.problem.written
+            if each.problem.operand(role).scratch
+        ]
+        yield f"    {pass_text(each)}; {step.launch.programs} programs" + "".join(f"; into {text}" for text in buffers)
+    losers = [candidate for candidate in choose.candidates(problem, H100) if candidate.passes != chosen.passes]
+    yield f"  lost: {len(losers)}"
+    for candidate in losers[:_LOSERS]:
+        yield f"    {candidate.seconds * 1e6:8.1f} µs  " + "\n                 ".join(map(pass_text, candidate.passes))
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workload", nargs="?", help="a name, or JSON like a row of workloads.json")
+    name = parser.parse_args(argv).workload
+    if name is None:
+        print("\n".join(snapshot()))
+        return
+    try:
+        workload = workloads.Workload(**json.loads(name)) if name.startswith("{") else workloads.named(name)
+        print("\n\n".join("\n".join(explanation(workload, direction)) for direction in workload.directions))
+    except Declined as reason:
+        print(f"handed back: {reason}")
+    except (ValueError, TypeError, KeyError) as error:
+        parser.error(f"{name}: {error!r}")
 
 
 if __name__ == "__main__":
-    print("\n".join(snapshot()))
+    main()

@@ -1,5 +1,6 @@
 """Checks and times one workload in one direction."""
 
+import functools
 import math
 
 import torch
@@ -7,41 +8,49 @@ import torch
 import flagpool
 from benchmark import peers, timing
 
-DIRECTIONS = ("forward", "backward")
+
+@functools.lru_cache(maxsize=1)  # the directions of a workload come one after the other
+def _prepared(workload, replays):
+    """Pairs of an input and a gradient, the right results for the first pair, and the floor."""
+    inputs = [workload.input() for _ in range(timing.copies(workload.bytes_moved()))]
+    # Contiguous float32, because stock CUDA is wrong for some channels-last calls and rounds halves badly.
+    x = inputs[0].float().contiguous().detach().requires_grad_()
+    y, result = workload.pool(x), workload.call("backward").tensors[0]
+    like = torch.empty_strided(result.shape, result.strides, dtype=result.dtype, device="cuda")
+    pairs = [(each, torch.randn_like(like).view(y.shape)) for each in inputs]
+    expected = {"backward": torch.autograd.grad(y, x, pairs[0][1].float().contiguous())[0]}
+    expected["forward"] = expected["no gradient"] = y.detach()
+    return pairs, expected, timing.floor(workload.bytes_moved(), replays)
 
 
 def measure(benchmark, config, workload, direction):
     """Returns a row of results, with times in microseconds."""
-    replays, which = config.getoption("--iter"), DIRECTIONS.index(direction)
-    bytes_moved, slow_samples = workload.bytes_moved(), timing.THROTTLE.slow_samples
+    replays, slow_samples = config.getoption("--iter"), timing.THROTTLE.slow_samples
     with torch.cuda.stream(timing.stream()):
-        inputs = [workload.input() for _ in range(timing.copies(bytes_moved))]
-        y = workload.pool(inputs[0])
-        pairs = [(x, torch.randn_like(y)) for x in inputs]
-        # Contiguous float32, because stock CUDA is wrong for some channels-last calls and rounds halves badly.
-        expected = peers.through_autograd(workload.pool, *(t.float().contiguous() for t in pairs[0]))[which]()
-        rounding = max(torch.finfo(y.dtype).eps, 1e-5)
+        pairs, expected, floor = _prepared(workload, replays)
+        rounding = max(torch.finfo(pairs[0][0].dtype).eps, 1e-5)
 
         def captured(implementation, tolerance):
             with implementation(workload) as prepare:
-                first = prepare(*pairs[0])[which]
-                if not (first() - expected).norm() <= tolerance * expected.norm():
+                first = prepare(*pairs[0], direction)
+                if not (first() - expected[direction]).norm() <= tolerance * expected[direction].norm():
                     return None
                 # A slow peer gets fewer copies, which can only help it, so that a replay lasts a millisecond or so.
-                most = len(pairs) if implementation is peers.ours else math.ceil(1e-3 / timing.Replay([first])())
-                return timing.Replay([first, *(prepare(*pair)[which] for pair in pairs[1:most])])
+                alone = None if implementation is peers.ours else timing.Replay([first])
+                most = math.ceil(1e-3 / alone()) if alone else len(pairs)
+                others = [prepare(*pair, direction) for pair in pairs[1:most]]
+                return timing.Replay([first, *others]) if others else alone
 
         flagpool.report(reset=True)
         replay = captured(peers.ours, rounding)
         assert replay, "flagpool's result is wrong"
-        assert [bool(calls.ran and not calls.handed_back) for calls in flagpool.report().values()] == [True] * (
-            which + 1
-        )
+        ran = [bool(calls.ran and not calls.handed_back) for calls in flagpool.report().values()]
+        assert ran == [True] * (2 if direction == "backward" else 1)
         benchmark.pedantic(timing.CLOCK.advance, (replay,), rounds=replays, warmup_rounds=config.getoption("--warmup"))
         del replay
-        row = {"flagpool": _us(benchmark.stats.stats.median), "floor": _us(timing.floor(bytes_moved, replays))}
+        row = {"flagpool": _us(benchmark.stats.stats.median), "floor": _us(floor)}
 
-        for name, implementation in {"aten": peers.aten, **peers.chosen(config)}.items():
+        for name, implementation in {"aten": peers.aten, **peers.chosen(config, workload)}.items():
             try:
                 replay = captured(implementation, 0.1)  # loose: a peer may round at every step
                 row[name] = _us(replay.median(replays)) if replay else "wrong"
@@ -53,7 +62,8 @@ def measure(benchmark, config, workload, direction):
     if timing.THROTTLE.slow_samples > slow_samples:
         row["throttled samples"] = timing.THROTTLE.slow_samples - slow_samples
     benchmark.extra_info.update(row)
-    return {"workload": workload.name, "group": workload.group, "direction": direction, "bytes": bytes_moved, **row}
+    facts = {"workload": workload.name, "set": workload.set, "group": workload.group, "direction": direction}
+    return {**facts, "side": workload.side, "bytes": workload.bytes_moved(), **row}
 
 
 def _us(seconds):

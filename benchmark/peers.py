@@ -1,4 +1,4 @@
-"""The implementations to time. Each turns a workload into a function that makes its forward and backward calls."""
+"""The implementations to time. Each turns a workload into a function that prepares a call in one direction."""
 
 import contextlib
 import ctypes
@@ -13,11 +13,13 @@ import torch._functorch.config
 import flagpool
 
 
-def through_autograd(pool, x, gradient):
-    """The forward, and the backward of one forward that has already run."""
-    x = x.detach().requires_grad_()
+def through_autograd(pool, x, gradient, direction):
+    """A backward is that of one forward that has already run."""
+    x = x.detach().requires_grad_(direction != "no gradient")
+    if direction != "backward":
+        return lambda: pool(x).detach()
     y = pool(x)
-    return (lambda: pool(x).detach()), (lambda: torch.autograd.grad(y, x, gradient, retain_graph=True)[0])
+    return lambda: torch.autograd.grad(y, x, gradient, retain_graph=True)[0]
 
 
 @contextlib.contextmanager
@@ -58,8 +60,8 @@ def flaggems(workload):
             raise NotImplementedError("FlagGems has no such pool")
         return result
 
-    def calls(x, gradient):
-        return [functools.partial(logged, call) for call in through_autograd(workload.pool, x, gradient)]
+    def calls(x, gradient, direction):
+        return functools.partial(logged, through_autograd(workload.pool, x, gradient, direction))
 
     logger.setLevel(logging.DEBUG)
     with (
@@ -86,7 +88,7 @@ def cudnn(workload):
     _call("SetPoolingNdDescriptor", pooling, mode, 1, workload.dims, kernel, padding, stride)
     one, zero = (ctypes.byref(ctypes.c_float(value)) for value in (1, 0))
 
-    def calls(x, gradient):
+    def calls(x, gradient, direction):
         y, dx = torch.empty_like(gradient), torch.empty_like(x)
         x_, y_, dx_, dy_ = map(_described, (x, y, dx, gradient))
 
@@ -99,7 +101,7 @@ def cudnn(workload):
             return dx
 
         forward()
-        return forward, backward
+        return backward if direction == "backward" else forward
 
     yield calls
 
@@ -136,6 +138,9 @@ def _described(tensor):
     return descriptor, ctypes.c_void_p(tensor.data_ptr())
 
 
-def chosen(config):
+def chosen(config, workload):
+    """Peers take long to compile, so they are timed on the listed workloads only."""
     optional = {"inductor": inductor, "cudnn": cudnn, "flaggems": flaggems}
-    return {name: optional[name] for name in config.getoption("--peers").split(",") if name}
+    return {
+        name: optional[name] for name in config.getoption("--peers").split(",") if name and workload.set == "listed"
+    }

@@ -1,17 +1,28 @@
 """Turns rows of results into Markdown tables: `python -m benchmark.summary result-benchmark.log`."""
 
+import functools
 import json
+import os
+import subprocess
 import sys
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 PEERS = ("aten", "inductor", "cudnn", "flaggems")
-SIDE_GROUPS = ("scaling", "dtypes", "limits")  # tables of their own, outside the means
+SIDE_GROUPS = ("scaling", "dtypes")  # tables of their own, outside the means
 SHORT_US = 10  # a call this short is mostly launch latency
 
 
 def read(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+@functools.cache
+def commit():
+    """That of the code which is timed. Where there is no repository, BENCHMARK_COMMIT can name it."""
+    command = "git describe --always --dirty 2>/dev/null"
+    found = subprocess.run(command, shell=True, cwd=Path(__file__).parent, capture_output=True, text=True).stdout
+    return found.strip() or os.environ.get("BENCHMARK_COMMIT", "unknown")
 
 
 def table(rows):
@@ -34,7 +45,12 @@ def grouped(rows, *keys):
 
 
 def main_rows(rows):
-    return [row for row in rows if "workload" in row and row["group"] not in SIDE_GROUPS and "held out" not in row]
+    return [row for row in rows if "workload" in row and row["group"] not in SIDE_GROUPS and row["set"] == "listed"]
+
+
+def unseen_rows(rows):
+    """Those of `field.json` and of the random sweep."""
+    return [row for row in rows if "workload" in row and row["set"] != "listed"]
 
 
 def details(rows):
@@ -75,7 +91,28 @@ def means(rows):
 
 def _by_group(item):
     (group, direction), _ = item
-    return not group.startswith("3D"), group, direction != "forward"
+    return not group.startswith("3D"), group.split()[-1] == "max", group, direction != "forward", direction
+
+
+def spread(rows):
+    lines = []
+    for (group, direction), members in sorted(grouped(rows, "group", "direction").items(), key=_by_group):
+        ratios = sorted(row["flagpool"] / row["floor"] for row in members)
+        line = {
+            "calls": group,
+            "direction": direction,
+            "count": len(members),
+            "x floor": f"{geometric_mean(ratios):.2f}",
+        }
+        line |= {"median": f"{median(ratios):.2f}", "95th percentile": f"{ratios[int(0.95 * len(ratios))]:.2f}"}
+        for title, is_long in ((f"worst over {SHORT_US} µs", False), ("worst with a side past 31", True)):
+            chosen = [
+                r for r in members if r["flagpool"] > SHORT_US and (r["side"] > 31 and "wide" in group) == is_long
+            ]
+            line[title] = f"{max(row['flagpool'] / row['floor'] for row in chosen):.2f}" if chosen else ""
+        gains = [row["aten"] / row["flagpool"] for row in members if is_timed(row, "aten")]
+        lines.append({**line, "speed-up over aten": f"{geometric_mean(gains):.1f}" if gains else ""})
+    return lines
 
 
 def losses(rows):
@@ -89,7 +126,7 @@ def losses(rows):
             "its µs": row[peer],
         }
         for peer in PEERS
-        for row in main_rows(rows)
+        for row in main_rows(rows) + unseen_rows(rows)
         if is_timed(row, peer) and row["flagpool"] > 1.05 * row[peer]
     ]
 
@@ -99,9 +136,8 @@ def sections(rows):
     found = {"conditions": [row for row in rows if "card" in row], "workloads": details(main_rows(rows))}
     found |= {group: details([row for row in rows if row.get("group") == group]) for group in SIDE_GROUPS}
     for (title,), members in grouped([row for row in rows if "table" in row], "table").items():
-        found[title] = [{key: value for key, value in row.items() if key != "table"} for row in members]
-    held_out = [row for row in rows if "held out" in row]
-    found |= {"held out": details(held_out), "geometric means, held out": means(held_out)}
+        found[title] = [{key: value for key, value in row.items() if key not in ("table", "commit")} for row in members]
+    found |= {"field and sweep": details(unseen_rows(rows)), "spread, field and sweep": spread(unseen_rows(rows))}
     found |= {"losses": losses(rows), "geometric means": means(main_rows(rows))}
     return {title: members for title, members in found.items() if members}
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from benchmark import workloads
-from benchmark.measure import DIRECTIONS, measure
+from benchmark.measure import measure
 
+DIRECTIONS = ("forward", "backward")
 BY_NAME = {workload.name: workload for workload in workloads.load("core")}
 
 

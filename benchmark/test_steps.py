@@ -6,37 +6,17 @@ import time
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import flagpool
-from benchmark import timing
+from benchmark import models, timing
 from examples import registration, ssim
-
-
-def classifier(model, shape):
-    model, x = model.cuda(), torch.randn(shape, device="cuda")
-    labels = torch.randint(400, shape[:1], device="cuda")
-
-    def loss():
-        with torch.autocast("cuda", torch.bfloat16):
-            return F.cross_entropy(model(x), labels)
-
-    return list(model.parameters()), loss
-
-
-def s3d():
-    return classifier(pytest.importorskip("torchvision").models.video.s3d(), (8, 3, 64, 224, 224))
-
-
-def poolformer():
-    return classifier(pytest.importorskip("timm").create_model("poolformer_s12"), (128, 3, 224, 224))
-
 
 PROGRAMS = {  # with the learning rate, and how closely the losses must agree
     "registration, local NCC": (registration.problem, 1e-3, 1e-3),
     "3D SSIM fit": (ssim.problem, 1e-2, 1e-3),
-    "S3D": (s3d, 1e-5, 3e-2),
-    "PoolFormer-S12": (poolformer, 1e-5, 3e-2),
+    "S3D": (functools.partial(models.classifier, models.s3d, (8, 3, 64, 224, 224)), 1e-5, 3e-2),
+    "PoolFormer-S12": (functools.partial(models.classifier, models.poolformer, (128, 3, 224, 224)), 1e-5, 3e-2),
+    "3D U-Net": (models.segmenter, 1e-5, 3e-2),
 }
 
 
@@ -76,3 +56,53 @@ def test_step(record, name):
     assert losses == pytest.approx(stock_losses, rel=tolerance)
     row = {"PyTorch ms": stock, "flagpool ms": ours, "speed-up": round(stock / ours, 2), "flagpool GPU ms": busy}
     record({"table": "steps", "program": name, **row})
+
+
+HOST_BOUND = {
+    "YOLO's SPPF, 16x256x20x20 float16": models.pyramid,
+    "EfficientNet-B0, batch 32": functools.partial(models.classifier, models.efficientnet, (32, 3, 224, 224)),
+    "S3D, 2x3x16x224x224": functools.partial(models.classifier, models.s3d, (2, 3, 16, 224, 224)),
+    "ResNet-50, batch 32": functools.partial(models.classifier, models.resnet, (32, 3, 224, 224)),
+}
+
+
+@pytest.mark.parametrize("name", HOST_BOUND)
+def test_a_step_that_waits_for_the_host(record, name):
+    parameters, loss = HOST_BOUND[name]()
+    repeats = 20 if "SPPF" in name else 1
+
+    def steps():
+        for _ in range(repeats):
+            torch.autograd.grad(loss(), parameters)
+
+    flagpool.report(reset=True)
+    stock, ours, speed_up = timing.paired(steps, steps, 61, flagpool.enable)
+    assert all(calls.ran and not calls.handed_back for calls in flagpool.report().values())
+    times = {"PyTorch ms": round(stock / repeats * 1e3, 2), "flagpool ms": round(ours / repeats * 1e3, 2)}
+    record({"table": "small steps", "program": name, **times, "speed-up": round(speed_up, 3)})
+
+
+def test_peak_memory(record):
+    def dilation():
+        x = torch.randn(8, 64, 32, 56, 56, device="cuda", dtype=torch.float16)
+        return lambda: torch.nn.functional.max_pool3d(x, 3, 1, 1)
+
+    def vgg():
+        parameters, loss = models.classifier(models.vgg, (128, 3, 224, 224))
+        return lambda: torch.autograd.grad(loss(), parameters)
+
+    for name, prepare in {
+        "max_pool3d(x, 3, 1, 1), float16, no gradient": dilation,
+        "VGG-16 step, batch 128": vgg,
+    }.items():
+        work = prepare()
+        stock, ours = (models.peak_megabytes(switch()(work)) for switch in (flagpool.disable, flagpool.enable))
+        record(
+            {
+                "table": "peak memory",
+                "program": name,
+                "PyTorch MB": stock,
+                "flagpool MB": ours,
+                "ratio": round(ours / stock, 2),
+            }
+        )

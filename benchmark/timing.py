@@ -1,6 +1,8 @@
 """GPU time without host time: calls are captured in a CUDA graph, over more data than the cache holds."""
 
+import contextlib
 import functools
+import itertools
 import math
 import statistics
 import time
@@ -91,9 +93,9 @@ class Replay:
         return self._events[0].elapsed_time(self._events[1]) / 1e3 / self._count
 
     def median(self, replays, budget=0.01):
-        """Stops early, after three replays, once they have taken `budget` seconds."""
+        """Stops early, at an odd count, once the replays have taken `budget` seconds."""
         times = []
-        while len(times) < replays and (len(times) < 3 or sum(times) * self._count < budget):
+        while len(times) < replays and (len(times) % 2 == 0 or sum(times) * self._count < budget):
             times.append(self())
         return statistics.median(times)
 
@@ -113,6 +115,38 @@ def without_the_host(work):
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / 1e3
+
+
+def queued(calls, launches):
+    """Seconds per call, for calls of so many launches each. It is rougher than a graph, and far quicker to set up."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
+    torch.cuda._sleep(100_000 * (1 + len(calls) * (launches + 1)))  # cycles, while the host queues all three rounds
+    for event in events:
+        for call in calls:
+            call()
+        event.record()
+    events[-1].synchronize()
+    return min(start.elapsed_time(end) for start, end in itertools.pairwise(events)) / 1e3 / len(calls)
+
+
+def paired(stock, ours, turns, switch):
+    """Wall seconds of each, and the speed-up of `ours` under `switch`, as medians of turns: a shared CPU drifts."""
+
+    def seconds(work):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    samples = []
+    for turn in range(-3, turns):
+        times = {}
+        for name in ("stock", "ours")[:: 1 if turn % 2 else -1]:
+            with switch() if name == "ours" else contextlib.nullcontext():
+                times[name] = seconds(ours if name == "ours" else stock)
+        samples += [(times["stock"], times["ours"], times["stock"] / times["ours"])] * (turn >= 0)
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
 
 
 class GpuClock:

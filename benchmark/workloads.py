@@ -1,4 +1,4 @@
-"""The pooling calls of `workloads.json`, most of them from public models. They are model-labelled."""
+"""The pooling calls that are timed. Those of the JSON files are model-labelled."""
 
 import json
 import math
@@ -9,17 +9,26 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+from benchmark import sweep
+from flagpool._ops.contract import Call, backward_of, describe
+from flagpool._ops.operators import Operator
+from flagpool._torch.stock import outline
+
+HELD_OUT_SEED = 20261226  # the planner is tuned on other seeds; after tuning on this one, change it
+
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    name: str
-    kind: str
     op: str
     shape: list
     kwargs: dict
-    layout: str | dict
-    dtype: str
-    source: str
+    layout: str | dict = "contiguous"
+    dtype: str = "float32"
+    name: str = "call"
+    kind: str = ""
+    source: str = ""
+    twin: bool = True
+    set: str = "listed"
 
     @property
     def dims(self):
@@ -30,28 +39,67 @@ class Workload:
         return "max" in self.op
 
     @property
+    def has_indices(self):
+        """Whether the caller asks for them, or PyTorch's function always makes them."""
+        return self.op.startswith("adaptive_max") or self.kwargs.get("return_indices", False)
+
+    @property
+    def directions(self):
+        """A max pool has less to write if no gradient is needed."""
+        return ("forward", "backward", *["no gradient"] * (self.is_max and not self.has_indices))
+
+    @property
     def group(self):
         """The row of the summary that it counts towards."""
+        if self.set != "listed":
+            return ("wide " if self.kind == "wide" else "other ") + ("max" if self.is_max else "averages")
         if self.is_max:
             return "max and adaptive max"
         if self.dims < 3:
             return "1D and 2D averages"
         return f"3D averages, {self.kind}" if self.kind in ("wide", "global") else "3D averages"
 
+    @property
+    def side(self):
+        """The longest of a fixed window."""
+        return max(self._listed(self.kwargs.get("kernel_size", 0), 0))
+
     def input(self, device="cuda"):
-        dtype = getattr(torch, self.dtype)
-        return torch.empty_permuted(
-            self.shape, memory_order(self.layout, len(self.shape)), dtype=dtype, device=device
-        ).normal_()
+        order = memory_order(self.layout, len(self.shape))
+        x = torch.empty_permuted(self.shape, order, dtype=getattr(torch, self.dtype), device=device)
+        return x if device == "meta" else x.normal_()
 
     def pool(self, x):
-        return getattr(F, self.op)(x, **self.kwargs)
+        result = getattr(F, self.op)(x, **self.kwargs)
+        return result[0] if isinstance(result, tuple) else result
 
     def bytes_moved(self):
-        """Input plus output, plus the indices of a max pool. The backward moves the same."""
-        outputs = self.pool(self.input("meta").float()).numel()
+        """Input plus output, plus int64 indices where the caller gets them. The backward moves the same."""
+        outputs = math.prod(describe(self.call("forward"))[1][0].shape)
         itemsize = getattr(torch, self.dtype).itemsize
-        return math.prod(self.shape) * itemsize + outputs * (itemsize + 8 * self.is_max)
+        return math.prod(self.shape) * itemsize + outputs * (itemsize + 8 * self.has_indices)
+
+    def call(self, direction, device="cuda:0"):
+        """As the planner sees it. This needs no GPU."""
+        x, kwargs, adaptive = self.input("meta"), self.kwargs, "adaptive" in self.op
+        x = x.unsqueeze(-2) if self.dims == 1 else x
+        operator = Operator(self.is_max, adaptive, max(self.dims, 2), False)
+        if adaptive:
+            sizes = zip(self._listed(kwargs["output_size"], 1), x.shape[-operator.dims :], strict=True)
+            options = [[whole if size is None else size for size, whole in sizes]]
+            form = "mean" if not self.is_max and set(options[0]) == {1} else "aten"
+        else:
+            kernel, stride, padding = kwargs["kernel_size"], kwargs.get("stride"), kwargs.get("padding", 0)
+            options = [self._listed(kernel, 1), self._listed(stride or kernel, 1), self._listed(padding, 0)]
+            options += [self._listed(kwargs.get("dilation", 1), 1)] * self.is_max + [kwargs.get("ceil_mode", False)]
+            options += [kwargs.get("count_include_pad", True), kwargs.get("divisor_override")] * (not self.is_max)
+            form = "aten" if len(self.directions) == 2 else "values" if direction == "no gradient" else "offsets"
+        call = Call(operator._replace(form=form), (outline(x)._replace(device=torch.device(device)),), tuple(options))
+        return backward_of(call, describe(call)[1]) if direction == "backward" else call
+
+    def _listed(self, value, along_a_row):
+        values = list(value) if isinstance(value, list | tuple) else [value] * self.dims
+        return [along_a_row] * (self.dims == 1) + values
 
 
 def memory_order(layout, rank):
@@ -63,18 +111,43 @@ def memory_order(layout, rank):
     return sorted(range(rank), key=layout["permute"].__getitem__)
 
 
-def load(level="comprehensive", dtypes=()):
-    """`comprehensive` adds a channels-last twin of each contiguous 2D or 3D workload with 16 channels or more."""
+def load(level="comprehensive", dtypes=(), sets=("listed",)):
+    """Each set is `listed`, `field`, `sweep` (the held-out seed) or `sweep:SEED[:COUNT]`.
+
+    `comprehensive` adds a channels-last twin of each contiguous 2D or 3D workload with 16 channels or more.
+    """
     workloads = []
-    for row in json.loads(Path(__file__).with_name("workloads.json").read_text()):
-        workload = Workload(**row)
-        workloads.append(workload)
-        is_batch = workload.dims > 1 and len(workload.shape) == workload.dims + 2
-        if level == "comprehensive" and workload.layout == "contiguous" and is_batch and workload.shape[1] >= 16:
-            workloads.append(replace(workload, name=workload.name + "+cl", layout="channels_last"))
+    for name in sets:
+        for workload in (Workload(**row, set=name.split(":")[0]) for row in _rows(name)):
+            workloads.append(workload)
+            is_batch = workload.dims > 1 and len(workload.shape) == workload.dims + 2
+            has_twin = workload.twin and workload.layout == "contiguous" and is_batch and workload.shape[1] >= 16
+            if level == "comprehensive" and has_twin:
+                workloads.append(replace(workload, name=workload.name + "+cl", layout="channels_last"))
     if dtypes:
         return [replace(w, name=f"{w.name}-{dtype}", dtype=dtype) for w in workloads for dtype in dtypes]
     return workloads
+
+
+def named(name):
+    """A workload of any set."""
+    sets = ["listed", "field"]
+    if name.startswith("sweep-"):
+        _, seed, number = name.split("-")
+        sets = [f"sweep:{seed}:{int(number) + 1}"]
+    found = [workload for workload in load(sets=sets) if workload.name == name]
+    if not found:
+        raise ValueError(f"there is no workload named {name!r}")
+    return found[0]
+
+
+def _rows(name):
+    if name in ("listed", "field"):
+        return json.loads(Path(__file__).with_name("workloads.json" if name == "listed" else "field.json").read_text())
+    kind, *numbers = name.split(":")
+    if kind != "sweep" or len(numbers) > 2:
+        raise ValueError(f"unknown set {name!r}; the sets are listed, field, sweep and sweep:SEED[:COUNT]")
+    return sweep.rows(*map(int, numbers), *(HELD_OUT_SEED, 300)[len(numbers) :])
 
 
 def scan_shapes(count=200):

@@ -1,8 +1,11 @@
 """PyTorch's pooling at the speed of memory: `with flagpool.enable(): ...`"""
 
-from flagpool import functional
+from flagpool import _whole_program, functional
+from flagpool._compare import compare
 from flagpool._report import report
 from flagpool._torch.switch import disable, enable, is_enabled
 
-__version__ = "0.1.0"
-__all__ = ["disable", "enable", "functional", "is_enabled", "report"]
+__version__ = "0.2.0"
+__all__ = ["compare", "disable", "enable", "functional", "is_enabled", "report"]
+
+_whole_program.start_if_asked()

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import statistics
 from typing import NamedTuple
 
 import torch
@@ -10,7 +9,9 @@ from torch import Tensor, nn
 
 from flagpool import _environment
 from flagpool._report import report
-from flagpool._torch.switch import enable
+from flagpool._runtime import replay
+from flagpool._timing import gpu_seconds
+from flagpool._torch.switch import disable, enable
 
 
 class _Layer(NamedTuple):
@@ -37,13 +38,15 @@ def check() -> int:
     device = _environment.device_type()
     print(", ".join(f"{package} {_version(package)}" for package in ("flagpool", "torch", "triton")))
     if device is None:
-        print("flagpool is off: " + ("FLAGPOOL_DISABLE is set" if _environment.has_triton() else "Triton is missing"))
+        print("flagpool is off: " + str(_environment.obstacle()))
         return 1
     on_gpu = device == "cuda"
     print(torch.cuda.get_device_name() if on_gpu else "No GPU in use: small inputs run in Triton's interpreter")
+    print(f"Native replay is {_native_replay(on_gpu)}")
     print("Errors are relative to float64 on the CPU.\n")
     print(f"{'layer':<18}{'direction':<10}{'PyTorch error':>14}{'flagpool error':>16}" + "  speed-up" * on_gpu)
-    passed = [_compare(layer, device) for layer in _LAYERS]
+    with disable():
+        passed = [_compare(layer, device) for layer in _LAYERS]
     print("\nOK" if all(passed) else "\nFAILED")
     return 0 if all(passed) else 1
 
@@ -86,21 +89,26 @@ def _error(result: Tensor, exact: Tensor) -> float:
 
 
 def _times(module: nn.Module, image: Tensor, gradient: Tensor) -> list[float]:
-    """The median GPU time of the forward and of the backward."""
+    """Of the forward and of the backward."""
     image = image.detach().requires_grad_()
-    ballast = torch.empty(2**28, device=image.device)
-    samples = []
-    for _ in range(9):
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
-        ballast.zero_().zero_()  # empties the cache, and keeps the GPU busy while the host queues the rest
-        events[0].record()
-        pooled = module(image)
-        events[1].record()
-        torch.autograd.grad(pooled, image, gradient)
-        events[2].record()
-        events[2].synchronize()
-        samples.append((events[0].elapsed_time(events[1]), events[1].elapsed_time(events[2])))
-    return [statistics.median(times) for times in zip(*samples, strict=True)]
+    pooled = module(image)
+    return [gpu_seconds(lambda: module(image)), gpu_seconds(lambda: torch.autograd.grad(pooled, image, gradient, True))]
+
+
+def _native_replay(on_gpu: bool) -> str:
+    """Builds it, even if an earlier build failed."""
+    if not on_gpu:
+        return "not in use: there is no GPU"
+    replay.path().with_suffix(".log").unlink(missing_ok=True)
+    if not replay.obstacle() and not replay.path().exists():
+        print("Building native replay, which takes half a minute", flush=True)
+    replay.build()
+    if not replay.load():
+        return f"not in use: {replay.obstacle() or 'the build was stopped'}"
+    with enable():
+        for _ in range(2):
+            nn.functional.avg_pool2d(torch.ones(1, 2, 2, device="cuda"), 2)
+    return "in use" if replay.collect_tallies() else "not in use: it does not know how this Triton launches a kernel"
 
 
 def _version(package: str) -> str:

@@ -2,28 +2,25 @@
 
 import functools
 import importlib.util
-import os
 
 import torch
 
-
-def interpreting() -> bool:
-    return _is_set("TRITON_INTERPRET")
+from flagpool._interpreter import interpreting, is_set
 
 
 def device_type() -> str | None:
     """The kind of device whose tensors flagpool takes, if any."""
-    if _is_set("FLAGPOOL_DISABLE") or not has_triton():
-        return None
-    if interpreting():
-        return "cpu"
-    return "cuda" if torch.backends.cuda.is_built() else None
+    return None if obstacle() else "cpu" if interpreting() else "cuda"
+
+
+def obstacle() -> str | None:
+    if is_set("FLAGPOOL_DISABLE"):
+        return "FLAGPOOL_DISABLE is set"
+    if not interpreting() and not torch.backends.cuda.is_built():
+        return "this build of torch has no GPU support"
+    return None if has_triton() else "Triton is missing"
 
 
 @functools.cache
 def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true", "on", "yes", "y")

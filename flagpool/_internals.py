@@ -1,18 +1,21 @@
 """Every private name of torch and Triton that flagpool uses, each with a public fallback."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Kernel = Callable[[Tensor, Tensor, Tensor | None], None]  # takes src, dst and indices
 
-# tests/test_internals.py holds these versions to the calling conventions that `launcher` assumes.
-DIRECT_LAUNCH_VERSIONS = ("3.5", "3.6", "3.8")
-C_LAUNCH_VERSIONS = ("3.5", "3.6")
+# tests/test_internals.py holds these versions to the calling convention that `launcher` assumes.
+DIRECT_LAUNCH_VERSIONS = ("3.5", "3.6", "3.7", "3.8", "3.9")
+
+_driver = threading.Lock()
 
 
 def _private(path: str) -> Any:
@@ -29,43 +32,117 @@ def _empty_cuda(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
 
 empty_cuda: Callable[..., Tensor] = _private("_C._dynamo.guards._empty_strided_cuda") or _empty_cuda
 current_device: Callable[[], int] = _private("_C._cuda_getDevice") or torch.cuda.current_device
-adaptive_averages: dict[int, Callable[..., Tensor]] = {  # by dimensions; `torch.ops` costs microseconds more
-    dims: _private(f"_adaptive_avg_pool{dims}d") or getattr(torch.ops.aten, f"_adaptive_avg_pool{dims}d")
-    for dims in (2, 3)
-}
+no_torch_function: Callable[[], Any] = _private("_C.DisableTorchFunction") or contextlib.nullcontext
 _raw_stream: Callable[[int], int] | None = _private("_C._cuda_getCurrentRawStream")
+_storage_address: Callable[[Tensor], int] | None = _private("_C._data_address")
 
 
-def launcher(compiled: Any, programs: int, numbers: tuple[int, ...], device: int) -> Kernel:
-    """The cheapest way to launch a compiled kernel on the current stream. Loads it on the current device."""
+def _address(tensor: Tensor) -> int:
+    if _storage_address is None:
+        return tensor.data_ptr()
+    return _storage_address(tensor) + tensor.storage_offset() * tensor.element_size()  # type: ignore[return-value]
+
+
+# For reading. `data_ptr` would give a copy-on-write tensor memory of its own.
+address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address)
+
+
+def has_saved_tensor_hooks() -> bool:
+    top = _private("_C._autograd._top_saved_tensors_default_hooks")
+    return top is None or top(True) is not None
+
+
+def dispatch_keys(tensor: Tensor) -> torch.DispatchKeySet | None:
+    """Those that a call on the tensor would have now."""
+    names = ("keys", "tls_local_include_set", "tls_local_exclude_set")
+    of, included, excluded = (_private(f"_C._dispatch_{name}") for name in names)
+    return (of(tensor) | included()) - excluded() if of and included and excluded else None
+
+
+def keys_after(key: torch.DispatchKey, keys: torch.DispatchKeySet) -> torch.DispatchKeySet:
+    after = _private("_C._dispatch_keyset_full_after")
+    return keys & after(key) if after else keys.remove(key)
+
+
+def has_kernel(name: str, key: str) -> bool:
+    """Whether one is registered at that very key. If there is no telling, there may be."""
+    has = _private("_C._dispatch_has_kernel_for_dispatch_key")
+    return has is None or has(name, key)
+
+
+def forget_dispatch(op: Any) -> None:
+    """Tracers dispatch in Python, and remember which keys an operator had kernels for."""
+    getattr(op, "_dispatch_cache", {}).clear()
+
+
+def is_functionalizing() -> bool:
+    stack = _private("_C._functorch.get_interpreter_stack")
+    return any(level.key().name == "Functionalize" for level in (stack and stack()) or ())
+
+
+def launcher(compiled: Any, programs: int, scalars: tuple[int, ...], device: int) -> Callable[[Sequence[int]], None]:
+    """Loads a compiled kernel on the current device, and launches it on the current stream, with these addresses."""
+    public, raw_stream = compiled[programs, 1, 1], _raw_stream
+    if _triton_version() not in DIRECT_LAUNCH_VERSIONS or raw_stream is None or _is_instrumented(compiled):
+        return lambda addresses: public(*addresses, scalars, None)
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    return lambda addresses: run(
+        programs, 1, 1, raw_stream(device), function, metadata, None, None, None, *addresses, scalars, None
+    )
+
+
+def plain_launch(compiled: Any) -> tuple[int, int, int] | None:
+    """A loaded kernel's handle, warps and shared memory, if cuLaunchKernel needs no more than that."""
+    try:
+        facts = compiled.metadata
+        needs = facts.global_scratch_size, facts.profile_scratch_size, facts.launch_cooperative_grid, facts.launch_pdl
+        is_plain = not any(needs) and facts.num_ctas == 1 and not _is_instrumented(compiled)
+        return (compiled.function, facts.num_warps, facts.shared) if is_plain else None
+    except AttributeError:
+        return None
+
+
+def start_triton() -> None:
+    """Triton's driver runs the C compiler when it is first used, which need not wait for a kernel."""
     import triton
 
-    public = compiled[programs, 1, 1]
-    version, raw_stream = ".".join(triton.__version__.split(".")[:2]), _raw_stream
-    if version not in DIRECT_LAUNCH_VERSIONS or raw_stream is None:
-        return lambda src, dst, indices: public(src, dst, indices, numbers, None)
+    with contextlib.suppress(Exception), _driver:
+        triton.runtime.driver.active.utils  # noqa: B018
 
-    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
 
-    # Both pass addresses. Given tensors, Triton would ask the driver about each.
-    def through_python(src: Tensor, dst: Tensor, indices: Tensor | None) -> None:
-        addresses = src.data_ptr(), dst.data_ptr(), None if indices is None else indices.data_ptr()
-        run(programs, 1, 1, raw_stream(device), function, metadata, None, None, None, *addresses, numbers, None)
+def prepare_launcher(compiled: Any) -> None:
+    """So does its launcher, up to Triton 3.6. Loading the kernel then finds it cached, or meets the same error."""
+    import triton
 
-    if version not in C_LAUNCH_VERSIONS or torch.version.hip or run.global_scratch_size or run.profile_scratch_size:
-        return through_python
-    c_launch = run.launch
+    with contextlib.suppress(Exception), _driver:
+        triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
-    def launch(src: Tensor, dst: Tensor, indices: Tensor | None) -> None:
-        # Spelled out, since unpacking a tuple is dear here.
-        c_launch(
-            programs, 1, 1, raw_stream(device), function,
-            False, False, None, None,  # not cooperative, not chained, and no scratch memory
-            metadata, None, None, None,  # no hooks
-            src.data_ptr(), dst.data_ptr(), None if indices is None else indices.data_ptr(), numbers, None,
-        )  # fmt: skip
 
-    return launch
+@contextlib.contextmanager
+def interpreter_ignoring_overflow() -> Iterator[None]:
+    """As the compiled kernels do. Looking for it would take two thirds of the interpreter's time."""
+    from triton.runtime import interpreter
+
+    builder: Any = getattr(interpreter, "interpreter_builder", None)
+    options = getattr(builder, "options", None)
+    if not hasattr(options, "sanitize_overflow"):
+        yield
+        return
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    try:
+        yield
+    finally:
+        builder.options = options
+
+
+def _is_instrumented(compiled: Any) -> bool:
+    return bool(getattr(compiled.metadata, "instrumentation_mode", ""))
+
+
+def _triton_version() -> str:
+    import triton
+
+    return ".".join(triton.__version__.split(".")[:2])
 
 
 def unregister(library: torch.library.Library) -> None:
@@ -85,26 +162,64 @@ def hidden_from_dynamo(function: Function) -> Function:
     return function
 
 
+def wrap_inductor(around: Callable[[Callable[[], Any], torch.fx.GraphModule, Sequence[Any]], Any]) -> bool:
+    """Has plain torch.compile call `around(compile, graph, inputs)`, if it can. That imports neither Dynamo nor Inductor."""
+    wrapper = _private("_TorchCompileInductorWrapper")
+    if wrapper is None:
+        return False
+    stock = wrapper.__call__
+
+    @functools.wraps(stock)
+    def call(self: Any, graph: torch.fx.GraphModule, inputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        compile = functools.partial(stock, self, graph, inputs, *args, **kwargs)
+        return around(compile, graph, inputs) if type(self) is wrapper else compile()  # the subclass is AOTInductor
+
+    wrapper.__call__ = call
+    return True
+
+
+def guard_on(module: str, attribute: str) -> bool:
+    """Makes Dynamo compile the current frame again when a global changes. It builds guards after the backend returns."""
+    try:
+        from torch._dynamo.guards import GuardBuilder, install_guard
+        from torch._dynamo.source import AttrSource
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        source = AttrSource(InstructionTranslator.current_tx().import_source(module), attribute)
+        install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+    except Exception:
+        return False
+    return True
+
+
 def compile_with_inductor(
-    graph: torch.fx.GraphModule,
-    inputs: Sequence[Any],
-    rewrites: dict[Any, Callable[..., Any]],
-    mode: str | None,
-    options: dict[str, Any] | None,
+    graph: torch.fx.GraphModule, inputs: Sequence[Any], mode: str | None, options: dict[str, Any] | None
 ) -> Any:
-    """Inductor, with `rewrites` tried before its own decompositions. A rewrite passes with NotImplemented."""
     try:
         from torch._inductor import list_mode_options
         from torch._inductor.compile_fx import compile_fx
-        from torch._inductor.decomposition import select_decomp_table
     except ImportError:
         return torch.compile(graph, mode=mode, options=options)
+    return compile_fx(graph, inputs, config_patches={**(list_mode_options(mode) if mode else {}), **(options or {})})
 
-    def either(rewrite: Callable[..., Any], own: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
-        result = rewrite(*args, **kwargs)
-        return own(*args, **kwargs) if result is NotImplemented and own else result
 
-    table = dict(select_decomp_table())
-    table.update({op: functools.partial(either, rewrite, table.get(op)) for op, rewrite in rewrites.items()})
-    patches = {**(list_mode_options(mode) if mode else {}), **(options or {})}
-    return compile_fx(graph, inputs, config_patches=patches, decompositions=table)
+def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._inductor.decomposition import select_decomp_table
+
+    return dict(select_decomp_table())
+
+
+def decomposing_by(table: Callable[[], dict[Any, Callable[..., Any]]]) -> contextlib.AbstractContextManager[Any] | None:
+    """A block in which Inductor calls `table` for its decompositions, if this torch allows it.
+
+    Its argument `decompositions=` would turn the disk caches off. Dynamo compiles one graph at a time, so no other
+    sees the swap.
+    """
+    from unittest import mock
+
+    try:
+        from torch._inductor import compile_fx, decomposition
+    except ImportError:
+        return None
+    has_table = all(hasattr(module, "select_decomp_table") for module in (compile_fx, decomposition))
+    return mock.patch.object(compile_fx, "select_decomp_table", table) if has_table else None

@@ -1,21 +1,15 @@
-"""Counts the calls that ran on flagpool, and those handed back to PyTorch."""
+"""`report`: the calls that ran on flagpool, and those handed back to PyTorch."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 
-from flagpool._ops.operators import OPERATORS
+import torch
 
-
-@dataclass
-class Calls:
-    """One operator's calls. `handed_back` counts them by reason."""
-
-    ran: int = 0
-    handed_back: Counter[str] = field(default_factory=Counter)
-
-
-TALLIES = {operator.name: Calls() for operator in OPERATORS}
+from flagpool import _environment
+from flagpool._runtime import replay
+from flagpool._runtime.tallies import TALLIES, Calls
+from flagpool._torch import compile as compiling
+from flagpool._torch import registration
 
 
 class Report(Mapping[str, Calls]):
@@ -34,18 +28,19 @@ class Report(Mapping[str, Calls]):
         return len(self._calls)
 
     def __repr__(self) -> str:
-        if not self:
-            return "flagpool saw no pooling calls"
+        return "\n".join(filter(None, (self._table() if self else _nothing_seen(), compiling.shortfall)))
+
+    def _table(self) -> str:
         rows = [("operator", "flagpool", "PyTorch", "reason")]
         for name, calls in self.items():
             reasons = "; ".join(f"{reason} ({count})" for reason, count in calls.handed_back.most_common())
             rows.append((name, str(calls.ran), str(calls.handed_back.total()), reasons))
-        width = max(len(row[0]) for row in rows)
-        return "\n".join(f"{name:<{width}}  {ran:>9}  {back:>9}  {why}".rstrip() for name, ran, back, why in rows)
+        return table(rows, numbers=range(1, 3))
 
 
 def report(*, reset: bool = False) -> Report:
     """The pooling calls that flagpool has seen in this process. `reset=True` also starts the counts afresh."""
+    replay.collect_tallies()
     seen = {}
     for name, tally in TALLIES.items():
         if tally.ran or tally.handed_back:
@@ -53,3 +48,19 @@ def report(*, reset: bool = False) -> Report:
         if reset:
             tally.ran, tally.handed_back = 0, Counter()
     return Report(seen)
+
+
+def table(rows: Sequence[Sequence[str]], numbers: range) -> str:
+    """The columns of `numbers` are aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligned = ([f"{cell:{'>' if i in numbers else '<'}{widths[i]}}" for i, cell in enumerate(row)] for row in rows)
+    return "\n".join("  ".join(cells).rstrip() for cells in aligned)
+
+
+def _nothing_seen() -> str:
+    reason = _environment.obstacle()
+    if not reason and _environment.device_type() == "cuda" and not torch.cuda.device_count():
+        reason = "there is no GPU"
+    if not reason and not registration.was_ever_installed:
+        reason = "it was never enabled"
+    return "flagpool saw no pooling calls" + (f": {reason}" if reason else "")

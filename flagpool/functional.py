@@ -1,6 +1,7 @@
 """Differentiable pooling functions with the signatures of `torch.nn.functional`. They patch nothing.
 
 A channels-last input gives channels-last results. Tensors that the kernels cannot take go to PyTorch's own.
+The `max_pool` functions also take bool and integer tensors.
 """
 
 import operator
@@ -8,9 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import SymInt, Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from flagpool._ops.operators import Operator
-from flagpool._torch import custom_ops as _custom_ops
+from flagpool._torch import derivatives as _derivatives
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -40,6 +42,8 @@ def avg_pool1d(
     count_include_pad: bool = True,
 ) -> Tensor:
     """See `torch.nn.functional.avg_pool1d`."""
+    if has_torch_function_unary(input):
+        return _overridden(avg_pool1d, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
     return _run(False, False, 1, input, *_window(1, kernel_size, stride, padding), ceil_mode, count_include_pad, None)
 
 
@@ -53,6 +57,10 @@ def _average(name: str) -> Callable[..., Tensor]:
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Tensor:
+        if has_torch_function_unary(input):
+            return _overridden(
+                pool, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+            )
         dims = _dims(name)
         window = _window(dims, kernel_size, stride, padding)
         divisor = None if divisor_override is None else _integer(divisor_override)
@@ -71,16 +79,19 @@ def _max(name: str) -> Callable[..., Any]:
         ceil_mode: bool = False,
         return_indices: bool = False,
     ) -> Any:
+        if has_torch_function_unary(input):
+            return _overridden(pool, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
         dims = _dims(name)
         window = _window(dims, kernel_size, stride, padding)
-        results = _run(True, False, dims, input, *window, _listed(dims, dilation, 1), ceil_mode)
-        return results if return_indices else results[0]
+        return _run(True, False, dims, input, *window, _listed(dims, dilation, 1), ceil_mode, indices=return_indices)
 
     return _named(name, pool)
 
 
 def _adaptive_average(name: str) -> Callable[..., Tensor]:
     def pool(input: Tensor, output_size: _OutputSize) -> Tensor:
+        if has_torch_function_unary(input):
+            return _overridden(pool, input, output_size)
         dims = _dims(name)
         return _run(False, True, dims, input, _output_size(dims, input, output_size))
 
@@ -89,9 +100,10 @@ def _adaptive_average(name: str) -> Callable[..., Tensor]:
 
 def _adaptive_max(name: str) -> Callable[..., Any]:
     def pool(input: Tensor, output_size: _OutputSize, return_indices: bool = False) -> Any:
+        if has_torch_function_unary(input):
+            return _overridden(pool, input, output_size, return_indices)
         dims = _dims(name)
-        results = _run(True, True, dims, input, _output_size(dims, input, output_size))
-        return results if return_indices else results[0]
+        return _run(True, True, dims, input, _output_size(dims, input, output_size), indices=return_indices)
 
     return _named(name, pool)
 
@@ -107,14 +119,20 @@ def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def _run(is_max: bool, adaptive: bool, dims: int, input: Tensor, *options: Any) -> Any:
+def _overridden(function: Callable[..., Any], input: Tensor, *options: Any) -> Any:
+    """A subclass sees one call, as it does of PyTorch's functions."""
+    return handle_torch_function(function, (input,), input, *options)
+
+
+def _run(is_max: bool, adaptive: bool, dims: int, input: Tensor, *options: Any, indices: bool = False) -> Any:
     """A 1D pool is the 2D one on a single row."""
     if input.dim() - dims not in (1, 2):
         raise RuntimeError(f"expected a {dims + 1}D or {dims + 2}D input, but got one of shape {list(input.shape)}")
-    if dims > 1:
-        return _custom_ops.apply(Operator(is_max, adaptive, dims, False), input, *options, True)
-    results = _run(is_max, adaptive, 2, input.unsqueeze(-2), *options)
-    return (results[0].squeeze(-2), results[1].squeeze(-2)) if is_max else results.squeeze(-2)
+    if dims == 1:
+        results = _run(is_max, adaptive, 2, input.unsqueeze(-2), *options, indices=indices)
+        return (results[0].squeeze(-2), results[1].squeeze(-2)) if indices else results.squeeze(-2)
+    pool = Operator(is_max, adaptive, dims, False)
+    return _derivatives.apply(pool, input, *options, True) if indices else _derivatives.pooled(pool, input, *options)
 
 
 def _window(dims: int, kernel_size: _Size, stride: _Size | None, padding: _Size) -> list[list[int]]:

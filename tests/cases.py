@@ -15,11 +15,11 @@ import torch.nn.functional as F
 import flagpool
 from benchmark.workloads import memory_order
 from flagpool import _environment
-from flagpool._lowering import lower as _tiling
+from flagpool._lowering import lower
 from flagpool._ops.operators import OPERATORS
-from flagpool._runtime import launch as _launch
-from flagpool._runtime import runner as _runner
-from flagpool._schedule import draft
+from flagpool._runtime import executable, runner
+from flagpool._schedule import choose
+from tests import choosers
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 REFERENCE = "cpu"  # set by --ref
@@ -27,6 +27,7 @@ DTYPES = ("float16", "bfloat16", "float32", "float64")
 ROOT = Path(__file__).parent.parent
 
 _GUARD = 64  # poisoned elements on each side of a result
+_POISON = 0x77  # as every byte of a number, it is far from any result
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Case:
     data: str | list = "randn"  # or ties, special, arange, a constant, the values
     offset: int = 0  # into the storage, of the input and of the gradient
     gradient: str = "like_output"  # or a layout, or expanded
-    busy: bool = False  # plan it as if it filled the GPU
+    wants: tuple | str | None = None  # strategies and features to prefer; "any" draws a schedule; None forces nothing
+    forms: tuple = ("indices", "offsets", "values")  # of a max pool with fixed windows
     wide: bool = False  # use 64-bit offsets whatever its size
     seed: int = 0
 
@@ -49,9 +51,20 @@ class Case:
     def is_max(self):
         return "max" in self.op
 
-    def pool(self, x):
-        results = getattr(F, self.op)(x, **{**self.kwargs, **({"return_indices": True} if self.is_max else {})})
-        return results if self.is_max else (results, None)
+    def pool(self, x, indices=True):
+        indices = indices and self.is_max
+        results = getattr(F, self.op)(x, **{**self.kwargs, **({"return_indices": indices} if self.is_max else {})})
+        return results if indices else (results, None)
+
+    @property
+    def each_form(self):
+        return self.forms if self.op.startswith("max") else ("indices",)
+
+    @property
+    def chooser(self):
+        if self.wants is None:
+            return None
+        return choosers.drawing(self.seed % 1000) if self.wants == "any" else choosers.preferring(*self.wants)
 
     def values(self):
         generator, count = torch.Generator().manual_seed(self.seed), math.prod(self.shape)
@@ -88,66 +101,51 @@ def placed(values, layout, offset=0, device=None):
 
 
 @contextlib.contextmanager
-def instrumented(busy=False, wide=False, guarded=True):
-    """Plans afresh, poisons all that flagpool allocates, checks the guard bands, and yields the tiles it uses."""
-    tiles, storages = [], []
+def instrumented(chooser=None, wide=False, guarded=True):
+    """Plans afresh, poisons all that flagpool allocates, checks the guard bands, and yields the plans it launches."""
+    plans, storages, load = [], [], executable.Executable.load
 
     def poisoned(device):
         def empty(shape, strides, dtype):
-            storage = torch.full((math.prod(shape) + 2 * _GUARD,), _poison(dtype), dtype=dtype, device=device)
-            storages.append(storage)
-            return storage.new_empty(0).set_(storage.untyped_storage(), _GUARD, shape, strides)
+            size = (math.prod(shape) + 2 * _GUARD) * dtype.itemsize
+            storages.append(torch.full((size,), _POISON, dtype=torch.uint8, device=device))
+            guarded = torch.empty(0, dtype=dtype, device=device)
+            return guarded.set_(storages[-1].untyped_storage(), _GUARD, shape, strides)
 
         return empty
 
-    def recorded(problem, choice):
-        launch = _tiling.lowered(problem, choice)
-        tiles.append(launch.tile)
-        return launch
+    def recorded(self, waits):
+        plans.append(self.plan)
+        load(self, waits)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(_runner, "lowered", recorded))
+        stack.enter_context(mock.patch.object(executable.Executable, "load", recorded))
         if guarded:
-            stack.enter_context(mock.patch.object(_runner, "_allocator", poisoned))
-        if busy:
-            stack.enter_context(mock.patch.object(draft, "_BUSY_THREADS", 1))
+            stack.enter_context(mock.patch.object(executable, "allocator", poisoned))
+        if chooser:
+            stack.enter_context(choose.overridden(chooser))
         if wide:
-            stack.enter_context(mock.patch.object(_tiling._Tiling, "_needs_64_bits", return_value=True))
-        _forget_plans()
-        stack.callback(_forget_plans)
-        yield tiles
+            stack.enter_context(mock.patch.object(lower, "needs_64_bits", return_value=True))
+        runner.forget()
+        stack.callback(runner.forget)
+        yield plans
     for storage in storages:
-        guards = torch.cat([storage[:_GUARD], storage[-_GUARD:]])
-        assert (guards == _poison(storage.dtype)).all(), "wrote outside a result"
+        assert (torch.cat([storage[:_GUARD], storage[-_GUARD:]]) == _POISON).all(), "wrote outside a result"
 
 
 @contextlib.contextmanager
-def planning_only(busy=False, wide=False):
-    """Takes CPU tensors and launches nothing. Yields the arguments of `_launch.build` for each kernel."""
-    kernels = []
-
-    def noted(launches, operands, device):
-        kernels.extend(
-            (launch.tile, len(launch.numbers), pointers) for launch, pointers in zip(launches, operands, strict=True)
-        )
-        return [lambda src, dst, indices: None] * len(launches)
-
+def planning_only(chooser=None, wide=False):
+    """Takes CPU tensors and launches nothing. Yields the plans."""
     with (
-        instrumented(busy, wide, guarded=False),
-        mock.patch.object(_launch, "kernels", noted),
+        instrumented(chooser, wide, guarded=False) as plans,
+        mock.patch.object(executable, "interpret", lambda launch, addresses: None),  # noqa: PT008 (a mock would keep every call)
         mock.patch.object(_environment, "device_type", return_value="cpu"),
     ):
-        yield kernels
+        yield plans
 
 
-def _forget_plans():
-    for operator in OPERATORS:
-        for keep_layout in (False, True):
-            _runner._plans(operator, keep_layout).clear()
-
-
-def _poison(dtype):
-    return 49152 if dtype.is_floating_point else -7  # exact in every float type, and far from any result
+def specs(plans):
+    return [step.launch.kernel.spec for plan in plans for step in plan.steps]
 
 
 def assert_ran(*operators):
@@ -162,9 +160,11 @@ def operators_of(op):
     return [operator.name for operator in OPERATORS if operator.family == op.replace("1d", "2d")]
 
 
-def both_ways(case, x, gradient=None):
-    x = x.detach().requires_grad_()
-    y, indices = case.pool(x)
+def both_ways(case, x, gradient=None, form="indices"):
+    x = x.detach().requires_grad_(form != "values")
+    y, indices = case.pool(x, form == "indices")
+    if form == "values":
+        return y, None, None, None
     if gradient is None:
         gradient = _gradient(case, y)
     return y.detach(), indices, torch.autograd.grad(y, x, gradient)[0], gradient
@@ -178,46 +178,44 @@ def _gradient(case, y):
 
 
 def check(case, stock_device=DEVICE):
-    """Returns the tiles that ran. The strides must be those of the stock kernels on `stock_device`."""
+    """Returns the plans that ran. The strides must be those of the stock kernels on `stock_device`."""
     try:
-        return _check(case, stock_device)
+        return [plan for form in case.each_form for plan in _check(case, form, stock_device)]
     except Exception as error:
         raise AssertionError(f"check({case!r})") from error
 
 
-def _check(case, stock_device):
+def _check(case, form, stock_device):
     values = case.values()
     x = placed(values, case.layout, case.offset)
     flagpool.report(reset=True)
-    with instrumented(case.busy, case.wide) as tiles, flagpool.enable():
-        y, indices, dx, gradient = both_ways(case, x)
-    assert_ran(*operators_of(case.op))
+    with instrumented(case.chooser, case.wide) as plans, flagpool.enable():
+        y, indices, dx, gradient = both_ways(case, x, form=form)
+    assert_ran(*operators_of(case.op)[: 1 if dx is None else 2])
+    gradient = torch.zeros_like(y) if dx is None else gradient
 
     exact = [tensor.to(REFERENCE, torch.float64).contiguous() for tensor in (values, gradient)]
     exact_y, exact_indices, exact_dx, _ = both_ways(case, *exact)
     if case.is_max:
-        assert torch.equal(indices.cpu(), exact_indices.cpu())
+        assert indices is None or torch.equal(indices.cpu(), exact_indices.cpu())
         torch.testing.assert_close(y.double().cpu(), exact_y.cpu(), rtol=0, atol=0, equal_nan=True)
         assert torch.equal(y.signbit().cpu() & (y == 0).cpu(), exact_y.signbit().cpu() & (exact_y == 0).cpu())
         size_dx = both_ways(case, exact[0], exact[1].abs())[2]
     else:
         size_y, _, size_dx, _ = both_ways(case, exact[0].nan_to_num(0, 0, 0).abs(), exact[1].abs())
         assert_rounded_once(y, exact_y, size_y)
-    assert_rounded_once(dx, exact_dx, size_dx)
+    if dx is not None:
+        assert_rounded_once(dx, exact_dx, size_dx)
 
     # The CPU lacks some half-precision pools, and strides do not depend on the type.
     stand_in = x if stock_device == "cuda" else placed(values.float(), case.layout, device="cpu")
-    stock = both_ways(case, stand_in, gradient.to(stand_in))
-    is_global_average = case.op.startswith("adaptive_avg") and set(y.shape[-int(case.op[-2]) :]) == {1}
+    stock = both_ways(case, stand_in, gradient.to(stand_in), form)
     for ours, theirs in zip((y, indices, dx), stock, strict=False):
         if ours is not None:
             assert ours.shape == theirs.shape
-            if ours is dx and is_global_average and 0 in theirs.stride():
-                assert ours.is_contiguous()  # a documented difference: newer torch broadcasts the gradient of `mean`
-            else:
-                assert ours.stride() == theirs.stride() or not ours.numel()
-    assert y.dtype == dx.dtype == x.dtype
-    return tiles
+            assert ours.stride() == theirs.stride() or not ours.numel()
+            assert ours is indices or ours.dtype == x.dtype
+    return plans
 
 
 def assert_rounded_once(result, exact, size):

@@ -9,7 +9,7 @@ import torch
 
 import flagpool
 from benchmark.workloads import memory_order
-from tests.cases import assert_ran, assert_rounded_once, both_ways, operators_of
+from tests.cases import assert_ran, assert_rounded_once, both_ways, instrumented, operators_of
 
 
 def check_huge(case):
@@ -17,19 +17,20 @@ def check_huge(case):
     with Path(tempfile.gettempdir(), "flagpool-huge.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
-            _check(case)
+            for form in case.each_form:
+                _check(case, form)
         finally:
             torch.cuda.empty_cache()
 
 
-def _check(case):
+def _check(case, form):
     order = memory_order(case.layout, len(case.shape))
     x = torch.empty_permuted(case.shape, order, dtype=getattr(torch, case.dtype), device="cuda").normal_()
-    with flagpool.enable():
-        y, indices = case.pool(x.requires_grad_())
+    with instrumented(case.chooser, guarded=False), flagpool.enable():
+        y, indices = case.pool(x.requires_grad_(form != "values"), form == "indices")
         gradient = torch.randn_like(y)
-        (dx,) = torch.autograd.grad(y, x, gradient)
-    assert_ran(*operators_of(case.op))
+        dx = None if form == "values" else torch.autograd.grad(y, x, gradient)[0]
+    assert_ran(*operators_of(case.op)[: 1 if dx is None else 2])
     x, y = x.detach(), y.detach()
     assert max(x.numel(), y.numel()) > 2**31
 
@@ -42,6 +43,6 @@ def _check(case):
             exact = [tensor.cpu() for tensor in exact]
         exact_y, exact_indices, exact_dx, _ = both_ways(small, *exact)
         assert indices is None or torch.equal(indices[piece].cpu(), exact_indices.cpu())
-        for ours, reference in ((y, exact_y), (dx, exact_dx)):
+        for ours, reference in ((y, exact_y), (dx, exact_dx))[: 1 if dx is None else 2]:
             tail = [tensor.flatten()[-(2**20) :] for tensor in (ours[piece], reference)]
             assert_rounded_once(*tail, size=torch.tensor(4.0))

@@ -1,99 +1,75 @@
 """A small case for every way through the kernels.
 
-`python -m tests.paths compile TARGET` compiles them all, with no GPU.
+`python -m tests.paths compile TARGET [STEP]` compiles them, or every STEP-th, with no GPU.
 `python -m tests.paths run` runs them on exact allocations, for compute-sanitizer.
 """
 
 import sys
-from dataclasses import replace
 
 import torch
 
 import flagpool
 from benchmark.workloads import memory_order
-from flagpool._runtime import launch as _launch
+from flagpool._runtime.build import Target, build
 from tests.cases import Case, both_ways, instrumented, planning_only
+from tests.choosers import features, preferring
 
 CL = "channels_last"
-K3S1 = {"kernel_size": 3, "stride": 1, "padding": 1}
-K3S2 = {"kernel_size": 3, "stride": 2, "padding": 1}
 
 
-def busy(op, shape, kwargs, layout="contiguous", dtype="float16"):
-    return Case(op, shape, kwargs, layout, dtype, "special", busy=True)
+def window(kernel, stride=1, **options):
+    return {"kernel_size": kernel, "stride": stride, "padding": kernel // 2, **options}
 
 
-def idle(op, shape, kwargs, layout="contiguous", dtype="float16"):
-    return Case(op, shape, kwargs, layout, dtype, "special")
+def case(op, shape, kwargs, wants, layout="contiguous", dtype="float16", forms=("offsets",)):
+    return Case(op, shape, kwargs, layout, dtype, "special", wants=tuple(wants.split(", ")), forms=forms)
 
 
+UNCOUNTED = {"count_include_pad": False}
+ALL = ("indices", "offsets", "values")
 CASES = {
-    "tiny": idle("avg_pool3d", (1, 2, 4, 5, 6), {**K3S2, "ceil_mode": True}),
-    "tiny max": idle("max_pool2d", (1, 2, 7, 8), {**K3S2, "dilation": 2}),
-    "disjoint rows": busy("avg_pool3d", (1, 4, 4, 4, 16), {"kernel_size": 2}, dtype="bfloat16"),
-    "odd rows": busy("avg_pool2d", (2, 8, 5, 7), {"kernel_size": 2}),
-    "walked rows": busy("avg_pool3d", (1, 1, 9, 5, 8), {**K3S1, "count_include_pad": False}, dtype="float32"),
-    "uneven rows": busy("adaptive_avg_pool3d", (1, 8, 17, 12, 22), {"output_size": (4, 5, 3)}),
-    "resized rows": busy("adaptive_avg_pool3d", (1, 1, 21, 7, 11), {"output_size": (16, 5, 7)}),
-    "enlarged rows": busy("adaptive_avg_pool1d", (1, 2, 3), {"output_size": 200}),
-    "whole rows": idle("adaptive_avg_pool2d", (1, 4, 12, 24), {"output_size": 1}, dtype="float64"),
-    "head": busy("avg_pool3d", (1, 4, 3, 8, 8), {"kernel_size": (2, 7, 7), "stride": 1}),
-    "channels": busy("avg_pool2d", (1, 16, 6, 5), {**K3S1, "count_include_pad": False}, CL),
-    "transposed channels": busy("avg_pool3d", (1, 24, 4, 4, 8), {"kernel_size": 2}, CL),
-    "walked channels": busy("avg_pool3d", (1, 8, 8, 3, 8), K3S1, CL),
-    "uneven channels": busy("adaptive_avg_pool2d", (1, 8, 14, 11), {"output_size": (4, 3)}, CL),
-    "whole channels": idle("adaptive_avg_pool3d", (1, 16, 4, 12, 12), {"output_size": 1}, CL),
-    "passes by axis": busy("avg_pool3d", (1, 1, 9, 9, 12), {"kernel_size": 9, "stride": 1, "padding": 4}),
-    "passes by axis, counted": busy(
-        "avg_pool3d", (1, 2, 7, 8, 8), {"kernel_size": 7, "stride": 1, "padding": 3, "count_include_pad": False}
-    ),
-    "passes by stride": busy("avg_pool3d", (1, 2, 9, 10, 12), {"kernel_size": 7, "stride": 2, "padding": 3}),
-    "passes by row": busy("avg_pool2d", (1, 4, 12, 12), {"kernel_size": 10, "stride": 1}),
-    "passes by depth": busy("avg_pool3d", (1, 4, 8, 7, 7), {**K3S2, "stride": (1, 2, 2)}),
-    "passes by bins": busy("adaptive_avg_pool3d", (1, 8, 16, 14, 16), {"output_size": (4, 3, 3)}),
-    "passes by bins, walked": busy("adaptive_avg_pool3d", (1, 1, 17, 14, 16), {"output_size": (5, 3, 5)}),
-    "passes by bins, enlarged": busy("adaptive_avg_pool3d", (1, 2, 5, 5, 7), {"output_size": (9, 11, 12)}),
-    "passes by layout": busy("avg_pool3d", (1, 2, 8, 6, 8), K3S2, {"permute": [0, 1, 4, 3, 2]}),
-    "passes by factor": idle(
-        "avg_pool1d", (1, 24, 90), {"kernel_size": 36, "stride": 1, "padding": 3}, dtype="float32"
-    ),
-    "passes by chunk": idle("adaptive_avg_pool2d", (1, 1, 256, 264), {"output_size": 1}, dtype="float32"),
-    "max of rows": busy("max_pool2d", (1, 4, 8, 16), K3S2),
-    "max of odd rows": busy("max_pool1d", (2, 8, 7), K3S1, dtype="float32"),
-    "max in 3D": busy("max_pool3d", (1, 1, 4, 4, 4), K3S1, dtype="float32"),
-    "max of uneven rows": idle("adaptive_max_pool2d", (1, 2, 23, 22), {"output_size": (2, 3)}),
-    "max of channels": busy("max_pool2d", (1, 8, 7, 7), K3S2, CL),
-    "max of whole channels": idle("adaptive_max_pool3d", (1, 8, 2, 24, 24), {"output_size": (2, 1, 1)}, CL),
-}
+    "tiny": case("avg_pool3d", (1, 2, 4, 5, 6), window(3, 2, ceil_mode=True), "tiny"),
+    "tiny max": case("max_pool2d", (1, 2, 7, 8), window(3, 2, dilation=2), "tiny", forms=ALL),
+    "disjoint rows": case("avg_pool3d", (1, 4, 4, 4, 16), {"kernel_size": 2}, "unrolled, row vectors, vector stores", dtype="bfloat16"),
+    "counted rows": case("avg_pool2d", (1, 2, 5, 16), window(3, **UNCOUNTED), "unrolled, row vectors, vector stores"),
+    "odd rows": case("avg_pool2d", (2, 8, 5, 7), window(3, 2, **UNCOUNTED), "repeats, packed stores"),
+    "walked rows": case("avg_pool3d", (1, 1, 9, 5, 8), window(3, **UNCOUNTED), "walk", dtype="float32"),
+    "uneven rows": case("adaptive_avg_pool2d", (1, 8, 17, 22), {"output_size": (2, 3)}, "loop, lanes"),
+    "resized rows": case("adaptive_avg_pool3d", (1, 1, 21, 7, 11), {"output_size": (16, 5, 7)}, "walk"),
+    "enlarged rows": case("adaptive_avg_pool1d", (2, 8, 3), {"output_size": 50}, "loop, packed stores"),
+    "whole rows": case("adaptive_avg_pool2d", (1, 4, 12, 24), {"output_size": 1}, "lanes", dtype="float64"),
+    "channels": case("avg_pool2d", (1, 16, 6, 5), window(3, **UNCOUNTED), "channels", CL),
+    "transposed channels": case("avg_pool3d", (1, 24, 4, 4, 8), {"kernel_size": 2}, "transposition", CL),
+    "shared row": case("avg_pool1d", (1, 4, 90), window(37), "sharing", dtype="float32"),
+    "shared row, slid": case("avg_pool2d", (1, 1, 19, 21), window(13, **UNCOUNTED), "sharing, slide"),
+    "shared row, walked": case("avg_pool3d", (1, 1, 7, 8, 9), window(7), "sharing, walk"),
+    "shared channels": case("avg_pool2d", (1, 8, 6, 9), window(5), "sharing, channels", CL),
+    "passes": case("avg_pool3d", (1, 2, 7, 8, 8), window(7, **UNCOUNTED), "by_axes"),
+    "passes by layout": case("avg_pool3d", (1, 2, 8, 6, 8), window(3, 2), "by_axes, transposition", {"permute": [0, 1, 4, 3, 2]}),
+    "passes by chunk": case("adaptive_avg_pool2d", (1, 1, 33, 40), {"output_size": 1}, "by_chunks", dtype="float32"),
+    "max of rows": case("max_pool2d", (1, 4, 8, 16), window(3, 2), "unrolled, row vectors, vector stores", forms=ALL),
+    "max of odd rows": case("max_pool1d", (2, 8, 7), window(3), "repeats, packed stores"),
+    "max walked": case("max_pool3d", (1, 1, 4, 4, 4), window(3), "walk", dtype="float32", forms=("offsets", "values")),
+    "max of uneven rows": case("adaptive_max_pool2d", (1, 2, 23, 22), {"output_size": (2, 3)}, "lanes, loop, scatter"),
+    "max of large windows": case("max_pool2d", (1, 2, 16, 16), {"kernel_size": 8}, "lanes, scatter", forms=("offsets", "values")),
+    "max of channels": case("max_pool2d", (1, 8, 7, 7), window(3, 2), "channels", CL),
+    "max transposed": case("adaptive_max_pool3d", (1, 8, 2, 6, 6), {"output_size": 2}, "transposition", CL),
+    "max shared": case("max_pool2d", (1, 2, 9, 11), window(7), "sharing", forms=ALL),
+    "passes of max": case("max_pool3d", (1, 1, 9, 8, 8), window(7), "by_axes, sharing, slide, handed-on winners", forms=ALL),
+    "passes of max, looped": case("max_pool2d", (1, 4, 12, 9), window(9), "by_axes, loop", CL),
+    "passes of max, out of order": case("adaptive_max_pool3d", (1, 2, 15, 4, 3), {"output_size": (2, 5, 4)}, "by_axes, disorder"),
+    "passes of max by chunk": case("max_pool1d", (1, 2, 1100), {"kernel_size": 1100}, "by_chunks", forms=ALL),
+}  # fmt: skip
 
-
-def features(tile):
-    """The branches of the kernels that a tile takes."""
-    taken = {
-        "walk": tile.walk_axis >= 0,
-        "unrolled": not tile.loops and tile.walk_axis < 0,
-        "loop": tile.loops,
-        "lanes": tile.lanes > 1,
-        "row vectors": tile.vector > 1,
-        "vector stores": tile.store > 1,
-        "packed stores": tile.pack > 1,
-        "repeats": tile.planes > 1 and tile.width == 1,
-        "several blocks": tile.width == 1 and tile.blocks * tile.lanes > 32 * tile.warps,
-        "short numbers": tile.short,
-        "channels": tile.width > 1,
-        "transposition": tile.transposes,
-        "counts": any(axis.counted for axis in tile.axes),
-    }
-    return {(tile.reduction, name) for name, is_taken in taken.items() if is_taken}
-
-
-_COMMON = ("unrolled", "row vectors", "vector stores", "packed stores", "repeats", "channels", "short numbers")
+_COMMON = ("tiny", "unrolled", "loop", "row vectors", "vector stores", "repeats", "channels", "sharing")
 EVERY_FEATURE = {
     *((reduction, name) for reduction in ("mean", "weighted_sum", "max", "max_grad") for name in _COMMON),
-    *((reduction, name) for reduction in ("mean", "weighted_sum") for name in ("walk", "counts", "loop")),
-    *((reduction, name) for reduction in ("mean", "max") for name in ("lanes", "loop", "transposition")),
-    ("max_grad", "loop"),
-    ("weighted_sum", "several blocks"),
+    *((reduction, name) for reduction in ("mean", "weighted_sum", "max") for name in ("walk", "slide")),
+    *((reduction, name) for reduction in ("mean", "max") for name in ("lanes", "transposition", "packed stores")),
+    *(("max", name) for name in ("disorder", "handed-on winners")),
+    *(("max_grad", name) for name in ("scatter", "redo", "handed-on winners")),
+    ("mean", "counts"),
+    ("zero", "fill"),
 }
 
 
@@ -101,27 +77,41 @@ def run(case, device):
     order = memory_order(case.layout, len(case.shape))
     x = torch.empty_permuted(case.shape, order, dtype=getattr(torch, case.dtype), device=device).normal_()
     with flagpool.enable():
-        both_ways(case, x)
+        for form in case.each_form:
+            both_ways(case, x, form=form)
 
 
-def compile_all(target):
-    from triton.backends.compiler import GPUTarget
+def plans_of(case, wide=False):
+    with planning_only(case.chooser, wide or case.wide) as plans:
+        run(case, "cpu")
+    return plans
 
-    target = GPUTarget("hip", target, 64) if target.startswith("gfx") else GPUTarget("cuda", int(target[3:]), 32)
-    wide = [replace(CASES[name], wide=True) for name in ("walked rows", "whole channels", "max of uneven rows")]
-    count = 0
-    for case in (*CASES.values(), *wide):
-        with planning_only(case.busy, case.wide) as kernels:
-            run(case, "cpu")
-        count += sum(bool(_launch.build(*kernel, target).kernel) for kernel in kernels)
-    print(f"compiled {count} kernels")
+
+def reached(cases):
+    passes = (each for case in cases for plan in plans_of(case) for each in plan.passes)
+    return {(each.problem.reduction.name, name) for each in passes for name in features(each)}
+
+
+def kernels():
+    wide = ("walked rows", "max shared", "max of uneven rows", "passes of max, out of order")
+    plans = [plan for case in CASES.values() for plan in plans_of(case)]
+    plans += [plan for name in wide for plan in plans_of(CASES[name], wide=True)]
+    with planning_only(preferring("by_axes", "sharing", "lanes")) as masks:
+        for dtype in (torch.bool, torch.int64):
+            flagpool.functional.max_pool2d(torch.zeros(1, 1, 9, 9, dtype=dtype), 7, 1, 3)
+    return list(dict.fromkeys(step.launch.kernel for plan in plans + masks for step in plan.steps))
+
+
+def compile_all(name, step=1):
+    target = Target("hip", name, 64) if name.startswith("gfx") else Target("cuda", int(name[3:]), 32)
+    print(*(build(kernel, target).name for kernel in kernels()[:: int(step)]))
 
 
 def run_all():
-    for case in CASES.values():
+    for each in CASES.values():
         for wide in (False, True):
-            with instrumented(case.busy, wide, guarded=False):
-                run(case, "cuda")
+            with instrumented(each.chooser, wide, guarded=False):
+                run(each, "cuda")
     torch.cuda.synchronize()
     print(flagpool.report())
 

@@ -1,9 +1,17 @@
+import dataclasses
+import importlib.metadata
+import importlib.util
+import os
+import re
+import shutil
+
 import pytest
 import torch
 
 from flagpool import _check
+from flagpool._cli import main
 from flagpool._ops import contract as _contract
-from tests.cases import DEVICE, instrumented, python, succeeds
+from tests.cases import DEVICE, ROOT, instrumented, python, succeeds
 
 PROGRAM = f"""
 import sys, torch, neighbour
@@ -20,6 +28,31 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.fixture
+def installed(tmp_path):
+    """An environment in which `import torch` finds flagpool's entry point, even if flagpool is only checked out."""
+    if importlib.metadata.entry_points(group="torch.backends", name="flagpool"):
+        return {}
+    site = tmp_path / "site"
+    shutil.copytree(ROOT / "flagpool" / "_autostart", site / "_flagpool_autostart")
+    (site / "flagpool-0.dist-info").mkdir()
+    (site / "flagpool-0.dist-info" / "METADATA").write_text("Name: flagpool\nVersion: 0\n")
+    (site / "flagpool-0.dist-info" / "entry_points.txt").write_text(
+        "[torch.backends]\nflagpool = _flagpool_autostart:start\n"
+    )
+    return {"PYTHONPATH": f"{ROOT}:{site}"}
+
+
+def reports(done):
+    """The rows of each process that printed some, by its label."""
+    assert done.returncode == 0, done.stderr
+    found = re.findall(r"flagpool in (process .*):\noperator .*\n((?:\w+ +\d+ +\d+.*\n)+)", done.stderr)
+    return {label: [row.split() for row in rows.splitlines()] for label, rows in found}
+
+
+RAN_ONCE = [["avg_pool3d", "1", "0"]]
+
+
 @pytest.mark.parametrize("as_module", [False, True])
 def test_run_keeps_argv_main_and_exit_status(folder, as_module):
     program = ["-m", "program"] if as_module else [folder / "program.py"]
@@ -29,11 +62,83 @@ def test_run_keeps_argv_main_and_exit_status(folder, as_module):
     assert done.stderr.splitlines()[-1].split() == ["avg_pool3d", "1", "0"]
 
 
-def test_run_under_torchrun(folder):
+def test_run_reaches_the_workers_of_torchrun(folder, installed):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29871"]
-    done = python(*launcher, "-m", "flagpool", "run", "--report", "program.py", "0", cwd=folder)
-    assert done.returncode == 0, done.stderr
-    assert done.stderr.count("avg_pool3d") == 2
+    found = reports(python("-m", "flagpool", "run", "--report", *launcher, "program.py", "0", cwd=folder, **installed))
+    assert {label.split(", ")[1]: rows for label, rows in found.items()} == {"rank 0": RAN_ONCE, "rank 1": RAN_ONCE}
+
+
+def test_run_reaches_children_with_its_options(tmp_path, installed):
+    (tmp_path / "parent.py").write_text(f"""
+import torch, torch.multiprocessing as mp, torch.nn.functional as F
+def child(rank):
+    x = torch.ones(1, 2, 4, 4, 4, device="{DEVICE}").to(memory_format=torch.channels_last_3d)
+    F.max_pool3d(x, 2), F.adaptive_max_pool3d(x, 2)
+    assert not F.avg_pool3d(x, 2).is_contiguous()
+if __name__ == "__main__":
+    mp.start_processes(child, start_method="fork")
+    mp.spawn(child)
+    child(0)
+""")
+    options = "--report", "--include", "avg_pool3d,max_pool3d", "--exclude=max_pool3d", "--keep-layout"
+    found = reports(python("-m", "flagpool", "run", *options, "parent.py", cwd=tmp_path, **installed))
+    assert list(found.values()) == [RAN_ONCE] * 3
+
+
+def test_run_reaches_every_rank_under_lightning(tmp_path, installed):
+    if importlib.util.find_spec("lightning") is None:
+        pytest.skip("needs lightning")
+    (tmp_path / "train.py").write_text(f"""
+import lightning, torch
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+    def training_step(self, batch):
+        return (torch.nn.functional.avg_pool3d(batch.to("{DEVICE}"), 2).cpu() * self.weight).sum()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_steps=1, **quiet)
+trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(2, 1, 2, 2, 2)))
+""")
+    done = python("-m", "flagpool", "run", "--report", "train.py", cwd=tmp_path, GLOO_SOCKET_IFNAME="lo", **installed)
+    assert list(reports(done).values()) == [RAN_ONCE] * 2
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({"FLAGPOOL_ENABLE": "1"}, "True True"),
+        ({"FLAGPOOL_ENABLE": "1", "FLAGPOOL_DISABLE": "1"}, "True False"),
+        ({"FLAGPOOL_ENABLE": "1", "_FLAGPOOL_RUN": "not JSON"}, "False False"),
+        ({}, "False False"),
+    ],
+    ids=["set", "disabled", "broken", "unset"],
+)
+def test_the_environment_variable_needs_no_launcher(tmp_path, installed, environment, expected):
+    program = "import sys, torch; print('flagpool' in sys.modules, 'flagpool' in sys.modules and sys.modules['flagpool'].is_enabled())"
+    assert succeeds("-c", program, cwd=tmp_path, **environment, **installed) == expected + "\n"
+
+
+def test_run_compares_at_exit_after_ctrl_c_too(tmp_path):
+    (tmp_path / "train.py").write_text(f"""
+import signal, torch
+for _ in range(3):
+    torch.nn.functional.avg_pool3d(torch.ones(1, 2, 2, 2, device="{DEVICE}"), 2)
+signal.raise_signal(signal.SIGINT)
+""")
+    done = python("-m", "flagpool", "run", "--compare", "train.py", cwd=tmp_path)
+    assert "KeyboardInterrupt" in done.stderr
+    assert re.search(r"avg_pool3d +1x2x2x2 +contiguous +float32 +2x2x2 +3", done.stderr), done.stderr
+    assert ("GPU time saved in all" if DEVICE == "cuda" else "Nothing was timed") in done.stderr
+
+
+def test_run_names_an_unknown_function(folder, capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    with pytest.raises(SystemExit):
+        main(["run", "--exclude", "avgpool", str(folder / "program.py")])
+    assert "unknown pooling functions ['avgpool']" in capsys.readouterr().err
 
 
 def test_run_names_a_missing_script():
@@ -44,12 +149,13 @@ def test_run_names_a_missing_script():
 def test_check_passes_and_says_where_it_ran():
     output = succeeds("-m", "flagpool", "check", **({} if torch.cuda.is_available() else {"TRITON_INTERPRET": None}))
     assert output.endswith("OK\n")
+    assert ("replay is in use" in output) == (DEVICE == "cuda" and os.environ.get("FLAGPOOL_NATIVE") != "0")
     assert ("interpreter" if DEVICE == "cpu" else "speed-up") in output
 
 
 def test_check_fails_on_a_mismatch(monkeypatch, capsys):
     problem = _contract._problem
-    monkeypatch.setattr(_contract, "_problem", lambda *args: problem(*args)._replace(divisor=7))
+    monkeypatch.setattr(_contract, "_problem", lambda *args: dataclasses.replace(problem(*args), divisor=7))
     monkeypatch.setattr(_check, "_LAYERS", _check._LAYERS[:1])
     with instrumented():
         assert _check.check() == 1

@@ -31,38 +31,34 @@ def recording_kernel(calls):
         __init__ = __del__ = _init_handles = launch_metadata = lambda *_: None
 
     kernel = Loaded()
-    vars(kernel).update(_run=launcher, function=77, packed_metadata=(4, 1, 0))
+    vars(kernel).update(_run=launcher, function=77, packed_metadata=(4, 1, 0), metadata=SimpleNamespace())
     return kernel
 
 
 @pytest.mark.skipif(VERSION not in _internals.DIRECT_LAUNCH_VERSIONS, reason="this Triton takes the public path")
-@pytest.mark.parametrize("through_c", [True, False])
-def test_the_fast_launch_passes_what_the_public_one_does(monkeypatch, through_c):
+def test_the_fast_launch_passes_what_the_public_one_does(monkeypatch):
     monkeypatch.setattr(_internals, "_raw_stream", lambda device: 99)
     monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace(), raising=False)
     for hook in ("launch_enter_hook", "launch_exit_hook"):
         monkeypatch.setattr(triton.knobs.runtime, hook, None)
-    if not through_c:
-        monkeypatch.setattr(_internals, "C_LAUNCH_VERSIONS", ())
-    calls = []
+    calls, addresses = [], [16, 32, 0, 48, 0]
     kernel = recording_kernel(calls)
-    src, dst = torch.empty(1), torch.empty(1)
-    _internals.launcher(kernel, 5, (6, 7), 0)(src, dst, None)
-    kernel[5, 1, 1](src.data_ptr(), dst.data_ptr(), None, (6, 7), None, stream=99)
+    _internals.launcher(kernel, 5, (6, 7), 0)(addresses)
+    kernel[5, 1, 1](*addresses, (6, 7), None, stream=99)
     assert len(calls) == 2
     assert calls[0] == calls[1]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("unchecked", ["C_LAUNCH_VERSIONS", "DIRECT_LAUNCH_VERSIONS"])
-def test_slower_launch_paths(monkeypatch, unchecked):
-    monkeypatch.setattr(_internals, unchecked, ())
+def test_the_public_launch(monkeypatch):
+    monkeypatch.setattr(_internals, "DIRECT_LAUNCH_VERSIONS", ())
     check(Case("max_pool2d", (2, 3, 8, 8), {"kernel_size": 2}))
     check(Case("avg_pool2d", (2, 3, 8, 8), {"kernel_size": 2}))
 
 
-def test_dynamo_fallback(monkeypatch):
+def test_a_torch_without_the_private_names(monkeypatch):
     monkeypatch.setattr(_internals, "_private", lambda path: None)
+    check(Case("max_pool2d", (2, 3, 8, 8), {"kernel_size": 2}))
     check(Case("avg_pool2d", (2, 3, 8, 8), {"kernel_size": 2}))
 
 

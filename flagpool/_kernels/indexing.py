@@ -5,36 +5,29 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from flagpool._environment import interpreting
+from flagpool._interpreter import interpreting
 
 # The interpreter spends milliseconds on each call of a jitted function, and runs a plain one just as well.
 device_function: Any = (lambda function: function) if interpreting() else triton.jit
+kernel: Any = triton.jit(repr=lambda specialised: specialised.constants["SPEC"].name)
 
 
 @triton.constexpr_function
 def static(part: Any) -> Any:
-    """Lets a part of the tile be passed to a function, in the compiler and the interpreter alike."""
+    """Lets a part of the spec be passed to a function, in the compiler and the interpreter alike."""
     return part
 
 
 @device_function
-def unpacked(words: tl.tuple) -> tl.tuple:
-    numbers = []
-    for i in tl.static_range(4 * len(words)):
-        numbers += [(tl.cast(words[i // 4], tl.uint64) >> i % 4 * 16).to(tl.int16).to(tl.int32)]
-    return numbers
-
-
-@device_function
-def fetch(numbers: tl.tuple, REFS: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
-    """The integers that some slots stand for. The constants among them fold away."""
+def fetch(scalars: tl.tuple, REFS: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
+    """The integers that some references stand for. The constants among them fold away."""
     INTEGER: tl.constexpr = tl.int64 if WIDE else tl.int32
     values = []
     for i in tl.static_range(len(REFS.indices)):
         if REFS.indices[i] < 0:
             values += [tl.full([], REFS.factors[i], INTEGER)]
         else:
-            values += [tl.cast(numbers[REFS.indices[i]], INTEGER) * REFS.factors[i]]
+            values += [tl.cast(scalars[REFS.indices[i]], INTEGER) * REFS.factors[i]]
     return values
 
 
@@ -51,10 +44,10 @@ def divide(number: tl.tensor, divisor: tl.tuple) -> tl.tuple:
 
 @device_function
 def window(
-    position: tl.tensor, numbers: tl.tuple, REFS: tl.constexpr, DILATION: tl.constexpr, WIDE: tl.constexpr
+    position: tl.tensor, scalars: tl.tuple, REFS: tl.constexpr, DILATION: tl.constexpr, WIDE: tl.constexpr
 ) -> tl.tuple:
     """The first cell of a window that is inside the source, and where the window or the source ends."""
-    values = fetch(numbers, REFS, WIDE)
+    values = fetch(scalars, REFS, WIDE)
     source, step, first, last = values[:4]
     start, stop = position * step + first, position * step + last
     if DILATION > 1:
@@ -68,53 +61,77 @@ def window(
 
 @device_function
 def locate(
-    first: tl.tensor, row: tl.tensor, threads: tl.tensor, numbers: tl.tuple, STACKED: tl.constexpr, SPEC: tl.constexpr
+    first: tl.tensor, row: tl.tensor, threads: tl.tensor, scalars: tl.tuple, STACKED: tl.constexpr, SPEC: tl.constexpr
 ) -> tl.tuple:
     """The first position, along each axis, of the blocks from `first` on.
 
     The planes lie across the tile, or are STACKED down its rows, which keeps them out of a warp's lanes.
-    Spare rows repeat the last block, and spare planes that are far apart repeat others, which saves their masks.
+    Spare rows repeat a block, and spare planes that are far apart repeat others, which saves their masks.
     """
-    rest = tl.minimum(first + row % SPEC.blocks, threads - 1)[:, None]
-    plane = (row // SPEC.blocks)[:, None] if STACKED else tl.arange(0, SPEC.planes)[None, :]
+    rest = (first + row % SPEC.program_blocks)[:, None]
+    if SPEC.shared_axis >= 0:
+        rest = tl.where(rest < threads, rest, 0)  # the padding before the first line is also that after the last
+    else:
+        rest = tl.minimum(rest, threads - 1)
+    plane = (row // SPEC.program_blocks)[:, None] if STACKED else tl.arange(0, SPEC.planes)[None, :]
     positions = []
     for a in tl.static_range(len(SPEC.axes) - 1, -1, -1):
-        blocks = fetch(numbers, static(SPEC.axes[a].blocks), SPEC.wide)
+        count = fetch(scalars, static(SPEC.axes[a].block_count), SPEC.wide)
         if a == SPEC.walk_axis:
             block = rest * 0
         elif a == 0:
             block = rest
         else:
-            rest, block = divide(rest, blocks)
+            rest, block = divide(rest, count)
         if a == SPEC.plane_axis:
             if SPEC.width > 1:
                 block = block * SPEC.planes + plane
             else:
-                block += tl.minimum(plane * blocks[0], fetch(numbers, static(SPEC.sizes), SPEC.wide)[a] - blocks[0])
+                block += tl.minimum(plane * count[0], fetch(scalars, static(SPEC.sizes), SPEC.wide)[a] - count[0])
         positions = [block * SPEC.axes[a].block] + positions
     return positions
 
 
 @device_function
-def bounds(positions: tl.tuple, lane: tl.tensor, numbers: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+def bounds(positions: tl.tuple, lane: tl.tensor, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """Along each axis, the cell from which a thread's loads are counted, and the cell at which they stop."""
     origins, limits = [], []
     for a in tl.static_range(len(positions) - 1, -1, -1):
-        if SPEC.axes[a].step > 0:
+        if a == SPEC.shared_axis or a == SPEC.slide_axis:
+            values = fetch(scalars, static(SPEC.axes[a].windows), SPEC.wide)
+            origin, limit = positions[a] + values[2], values[0]
+        elif SPEC.axes[a].step > 0:
             origin = positions[a] // SPEC.axes[a].block * SPEC.axes[a].step
-            limit = fetch(numbers, static(SPEC.axes[a].windows), SPEC.wide)[0]
+            limit = fetch(scalars, static(SPEC.axes[a].windows), SPEC.wide)[0]
         else:
             last = positions[a] + (SPEC.axes[a].block - 1)
-            origin, _ = window(positions[a], numbers, static(SPEC.axes[a].windows), SPEC.axes[a].dilation, SPEC.wide)
-            _, limit = window(last, numbers, static(SPEC.axes[a].windows), SPEC.axes[a].dilation, SPEC.wide)
+            origin, _ = window(positions[a], scalars, static(SPEC.axes[a].windows), SPEC.axes[a].dilation, SPEC.wide)
+            _, limit = window(last, scalars, static(SPEC.axes[a].windows), SPEC.axes[a].dilation, SPEC.wide)
             if a == len(positions) - 1 and SPEC.vector > 1:
                 # The division is exact. It lets the compiler see that the vector is aligned.
                 origin = (origin // SPEC.vector + lane % SPEC.axes[a].lanes) * SPEC.vector
             elif SPEC.axes[a].lanes > 1:
-                origin += lane % SPEC.axes[a].lanes * SPEC.axes[a].dilation
+                origin += lane % SPEC.axes[a].lanes * SPEC.axes[a].gap
             lane //= SPEC.axes[a].lanes
         origins, limits = [origin] + origins, [limit] + limits
     return origins, limits
+
+
+@device_function
+def replaced(items: tl.tuple, INDEX: tl.constexpr, item: tl.tensor) -> tl.tuple:
+    result = []
+    for i in tl.static_range(len(items)):
+        result += [item if i == INDEX else items[i]]
+    return result
+
+
+@device_function
+def every(items: tl.tuple, START: tl.constexpr, STEP: tl.constexpr) -> tl.tuple:
+    """`items[START::STEP]`"""
+    picked = []
+    for i in tl.static_range(START, len(items), STEP):
+        picked += [items[i]]
+    return picked
 
 
 @device_function
@@ -127,7 +144,7 @@ def dot(positions: tl.tuple, strides: tl.tuple) -> tl.tensor:
 
 @device_function
 def spread_over(corner: tl.tensor, strides: tl.tuple, OFFSETS: tl.constexpr) -> tl.tuple:
-    """A pointer or an index for each point of a grid."""
+    """A pointer or an index for each point around a corner."""
     points = [corner]
     for a in tl.static_range(len(strides)):
         steps, grown = [], []
@@ -141,7 +158,7 @@ def spread_over(corner: tl.tensor, strides: tl.tuple, OFFSETS: tl.constexpr) -> 
 
 @device_function
 def masks(live: tl.tensor, origins: tl.tuple, limits: tl.tuple, OFFSETS: tl.constexpr) -> tl.tuple:
-    """Whether each point of a grid is inside [0, limit) along every checked axis."""
+    """Whether each point is inside [0, limit) along every checked axis."""
     UNSIGNED: tl.constexpr = tl.uint64 if origins[0].dtype == tl.int64 else tl.uint32  # negative cells are then huge
     points = [live]
     for a in tl.static_range(len(origins)):
@@ -151,48 +168,9 @@ def masks(live: tl.tensor, origins: tl.tuple, limits: tl.tuple, OFFSETS: tl.cons
             for i in tl.static_range(len(OFFSETS.offsets[a])):
                 inside += [(origins[a] + OFFSETS.offsets[a][i]).to(UNSIGNED) < limit]
         for i in tl.static_range(len(points)):
-            grown += (
-                [points[i] & mask for mask in inside] if OFFSETS.checked[a] else [points[i]] * len(OFFSETS.offsets[a])
-            )
-        points = grown
-    return points
-
-
-@device_function
-def counts(
-    divisor: tl.tensor,
-    corner: tl.tuple,
-    numbers: tl.tuple,
-    OFFSETS: tl.constexpr,
-    INVERSE: tl.constexpr,
-    SPEC: tl.constexpr,
-) -> tl.tuple:
-    """What each point of a grid of the forward's outputs is divided by, or the inverse of that."""
-    points = [_reciprocal(divisor, SPEC) if INVERSE else divisor]
-    for a in tl.static_range(len(corner)):
-        grown = []
-        if SPEC.axes[a].counted:
-            factors = []
-            for i in tl.static_range(len(OFFSETS.offsets[a])):
-                start, stop = window(
-                    corner[a] + OFFSETS.offsets[a][i], numbers, static(SPEC.axes[a].counts), 1, SPEC.wide
-                )
-                count = tl.maximum(stop - start, 1).to(divisor.dtype)  # a masked-off window may be empty
-                factors += [_reciprocal(count, SPEC) if INVERSE else count]
-            for i in tl.static_range(len(points)):
-                grown += [points[i] * factor for factor in factors]
-        else:
-            for i in tl.static_range(len(points)):
+            if OFFSETS.checked[a]:
+                grown += [points[i] & mask for mask in inside]
+            else:
                 grown += [points[i]] * len(OFFSETS.offsets[a])
         points = grown
     return points
-
-
-@device_function
-def _reciprocal(count: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    """`1 / x` spends six more instructions on huge and tiny floats, and a count is neither."""
-    if SPEC.ptx and count.dtype == tl.float32:
-        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [count], tl.float32, True, 1)
-    else:
-        result = 1 / count
-    return result

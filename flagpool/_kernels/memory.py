@@ -1,28 +1,31 @@
-"""Loads and stores a thread's block, in the widest vectors that the tile allows."""
+"""Loads and stores a thread's block in the widest vectors that the spec allows, and passes tiles between threads."""
 
 import triton.language as tl
 
-from flagpool._kernels.indexing import device_function, dot, fetch, locate, masks, spread_over, static
+from flagpool._kernels.indexing import device_function, dot, every, fetch, locate, masks, spread_over, static
 
 
 @device_function
 def load(
-    tensor: tl.tensor, strides: tl.tuple, origins: tl.tuple, limits: tl.tuple, OUTSIDE: tl.constexpr, SPEC: tl.constexpr
+    tensors: tl.tuple, WINNERS: tl.constexpr, origins: tl.tuple, limits: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr
 ) -> tl.tuple:
-    """A tile for each of `SPEC.cells`. Half precision is widened at once, and indices are narrowed."""
-    corner = tensor + dot(origins, strides)
+    """A tile for each of `SPEC.cells`, from src or from the winners beside it."""
+    ROLE: tl.constexpr = 2 if WINNERS else 0
+    OUTSIDE: tl.constexpr = SPEC.padding_winner if WINNERS else SPEC.lowest
+    strides = fetch(scalars, static(SPEC.strides[ROLE]), SPEC.wide)
+    corner = tensors[ROLE] + dot(origins, strides)
     down, across = _steps(strides, static(SPEC.loads))
     inside = masks(tl.full([SPEC.height, 1], True, tl.int1), origins, limits, static(SPEC.loads))
     stride, cells = strides[len(strides) - 1], []
     for i in tl.static_range(len(inside)):
         pointer = corner + down[i // len(across)] + across[i % len(across)]
-        cells += _load_vector(pointer, stride, inside[i], OUTSIDE, SPEC.widths[i % len(across)], SPEC.wide)
+        cells += _load_vector(pointer, stride, inside[i], OUTSIDE, SPEC.widths[i % len(across)], WINNERS)
     return cells
 
 
 @device_function
 def _steps(strides: tl.tuple, OFFSETS: tl.constexpr) -> tl.tuple:
-    """The offsets of a grid's rows, and those along a row, which tend to fit inside the instruction.
+    """The offsets of some points' rows, and those along a row, which tend to fit inside the instruction.
 
     Add them to a pointer only where it is used. Triton 3.6 fails to compile a list of pointers made from one another.
     """
@@ -42,16 +45,29 @@ def _load_vector(
     mask: tl.tensor,
     OUTSIDE: tl.constexpr,
     WIDTH: tl.constexpr,
-    WIDE: tl.constexpr,
+    WINNERS: tl.constexpr,
 ) -> tl.tuple:
     if WIDTH > 1:
         pointer, mask = pointer[:, :, None] + tl.arange(0, WIDTH) * stride, mask[:, :, None]
     vector = tl.load(pointer, mask=mask, other=OUTSIDE)
-    if vector.dtype.primitive_bitwidth == 16:
-        vector = vector.to(tl.float32)
-    elif vector.dtype == tl.int64 and not WIDE:
-        vector = tl.where(vector >> 32 == 0, vector.to(tl.int32), -1)
+    vector = as_index(vector, stride) if WINNERS else _widened(vector)
     return _split(vector, WIDTH) if WIDTH > 1 else [vector]
+
+
+@device_function
+def _widened(cells: tl.tensor) -> tl.tensor:
+    """In the type that they are summed or compared in."""
+    if cells.dtype.primitive_bitwidth < 32:
+        cells = cells.to(tl.float32 if cells.dtype.is_floating() else tl.int32)
+    return cells
+
+
+@device_function
+def as_index(winners: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """In the type of the kernel's own indices. One that is too large for it must still name no cell."""
+    if winners.dtype.primitive_bitwidth > like.dtype.primitive_bitwidth:
+        winners = tl.where(winners >> 32 == 0, winners.to(tl.int32), -1)
+    return winners.to(like.dtype)
 
 
 @device_function
@@ -74,38 +90,85 @@ def _joined(cells: tl.tuple) -> tl.tensor:
     if len(cells) == 2:
         vector = tl.join(cells[0], cells[1])
     else:
-        evens, odds = [], []
-        for i in tl.static_range(0, len(cells), 2):
-            evens, odds = evens + [cells[i]], odds + [cells[i + 1]]
-        vector = tl.join(_joined(evens), _joined(odds))
+        vector = tl.join(_joined(every(cells, 0, 2)), _joined(every(cells, 1, 2)))
         vector = tl.reshape(vector, [vector.shape[0], vector.shape[1], len(cells)])
     return vector
 
 
 @device_function
+def from_later_rows(part: tl.tuple, shift: tl.tensor, FIELDS: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
+    """The partial results of the threads `shift` rows further down the tile. The last rows get the very last one's."""
+    row = tl.arange(0, SPEC.height)
+    own = row % SPEC.program_blocks
+    row += tl.minimum(own + shift.to(tl.int32), SPEC.program_blocks - 1) - own
+    source = row[:, None] * SPEC.width + tl.arange(0, SPEC.width)
+    fields, moved = [], []
+    for field in tl.static_range(FIELDS):
+        fields += [_exchanged(every(part, field, FIELDS), source)]
+    for i in tl.static_range(len(part)):
+        moved += [fields[i % FIELDS][i // FIELDS]]
+    return moved
+
+
+@device_function
+def _exchanged(tiles: tl.tuple, source: tl.tensor) -> tl.tuple:
+    """Element i of each tile becomes its element `source[i]`, in one trip through shared memory.
+
+    The gather is flat, because Triton would otherwise squeeze its axis into one warp. Four tiles lie side by side,
+    so that a thread moves them as a vector, and two vectors of one thread never meet in a bank.
+    """
+    COUNT: tl.constexpr = len(tiles)
+    HEIGHT: tl.constexpr = source.shape[0]
+    WIDTH: tl.constexpr = source.shape[1]
+    INNER: tl.constexpr = 1 if WIDTH > 1 else 4 if COUNT > 4 else COUNT
+    OUTER: tl.constexpr = COUNT // INNER
+    stacked = _joined(tiles) if COUNT > 1 else tiles[0]
+    stacked = tl.permute(tl.reshape(stacked, [HEIGHT, WIDTH, OUTER, INNER]), (2, 0, 1, 3))
+    index = tl.arange(0, OUTER)[:, None, None, None] * (HEIGHT * WIDTH) + source[None, :, :, None]
+    index = index * INNER + tl.arange(0, INNER)
+    flat = tl.gather(tl.reshape(stacked, [HEIGHT * WIDTH * COUNT]), tl.reshape(index, [HEIGHT * WIDTH * COUNT]), 0)
+    stacked = tl.permute(tl.reshape(flat, [OUTER, HEIGHT, WIDTH, INNER]), (1, 2, 0, 3))
+    if COUNT > 1:
+        tiles = _split(tl.reshape(stacked, [HEIGHT, WIDTH, COUNT]), COUNT)
+    else:
+        tiles = [tl.reshape(stacked, [HEIGHT, WIDTH])]
+    return tiles
+
+
+@device_function
 def store(
-    tensor: tl.tensor,
-    strides: tl.tuple,
+    tensors: tl.tuple,
+    WINNERS: tl.constexpr,
     first: tl.tensor,
-    threads: tl.tensor,
+    depth: tl.tensor,
     results: tl.tuple,
-    numbers: tl.tuple,
+    scalars: tl.tuple,
     SPEC: tl.constexpr,
 ) -> None:
-    """Writes the results of the threads from `first` on. The first thread of a pack writes for all of it."""
+    """Writes the results of the threads from `first` on, to dst or to the winners beside it.
+
+    The first thread of a pack writes for all of it. `depth` is the position that a walk has reached.
+    """
+    ROLE: tl.constexpr = 3 if WINNERS else 1
     WIDTH: tl.constexpr = SPEC.store * SPEC.pack
     STACKED: tl.constexpr = SPEC.width == 1 or SPEC.transposes
-    ROWS: tl.constexpr = SPEC.blocks * (SPEC.planes if STACKED else 1)
+    ROWS: tl.constexpr = SPEC.program_blocks * (SPEC.planes if STACKED else 1)
+    tensor, strides = tensors[ROLE], fetch(scalars, static(SPEC.strides[ROLE]), SPEC.wide)
+    threads = fetch(scalars, static(SPEC.totals), SPEC.wide)[0]
+    if SPEC.walk_axis >= 0:
+        tensor += depth * strides[SPEC.walk_axis]
     if SPEC.transposes:
         results = [tl.reshape(tl.trans(tile), [ROWS, 1]) for tile in results]
     row = tl.arange(0, ROWS // SPEC.pack) * SPEC.pack
-    positions = locate(first, row, threads, numbers, STACKED, SPEC)
+    positions = locate(first, row, threads, scalars, STACKED, SPEC)
     offset = dot(positions, strides)
     if SPEC.pack > 1:
         offset = offset // WIDTH * WIDTH  # exact; it lets the compiler see that the vector is aligned
     down, across = _steps(strides, static(SPEC.stores))
-    sizes = fetch(numbers, static(SPEC.sizes), SPEC.wide)
-    inside = masks((first + row % SPEC.blocks < threads)[:, None], positions, sizes, static(SPEC.stores))
+    live = first + row % SPEC.program_blocks < threads
+    if SPEC.shared_axis >= 0:
+        live &= row % SPEC.program_blocks < whole_rows(scalars, SPEC)
+    inside = masks(live[:, None], positions, fetch(scalars, static(SPEC.sizes), SPEC.wide), static(SPEC.stores))
     for i in tl.static_range(len(inside)):
         pointer = tensor + offset + down[i // len(across)] + across[i % len(across)]
         if WIDTH == 1:
@@ -120,3 +183,10 @@ def store(
                 vector = _joined(cells)
             along = tl.arange(0, WIDTH) * (1 if SPEC.pack > 1 else strides[len(strides) - 1])
             tl.store(pointer[:, :, None] + along, vector, mask=inside[i][:, :, None])
+
+
+@device_function
+def whole_rows(scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tensor:
+    """The blocks of a program whose windows lie wholly inside it. The next program starts after them."""
+    taps, unit, _ = fetch(scalars, static(SPEC.sharing), SPEC.wide)
+    return SPEC.program_blocks - (taps - 1) * unit

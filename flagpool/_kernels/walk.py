@@ -1,69 +1,85 @@
-"""The kernel for averages whose windows overlap along the outermost pooled axis, the depth."""
+"""The kernel for windows that overlap along the outermost pooled axis, the depth."""
 
-import triton
 import triton.language as tl
 
-from flagpool._kernels.indexing import bounds, device_function, divide, fetch, locate, static, window
-from flagpool._kernels.memory import store
-from flagpool._kernels.reductions.averages import means, sums, zeros
+from flagpool._kernels.gather import first_block
+from flagpool._kernels.indexing import bounds, device_function, divide, fetch, kernel, locate, replaced, static, window
+from flagpool._kernels.reductions.dispatch import combined, finish, read, void
 
 
-@triton.jit
-def walk(src: tl.tensor, dst: tl.tensor, indices: tl.tensor, numbers: tl.tuple, SPEC: tl.constexpr) -> None:
-    """Each thread walks its block down a run of depths, sums each depth once, and keeps the latest sums.
+@kernel
+def walk(
+    src: tl.tensor,
+    dst: tl.tensor,
+    src_winners: tl.tensor,
+    dst_winners: tl.tensor,
+    flag: tl.tensor,
+    scalars: tl.tuple,
+    SPEC: tl.constexpr,
+) -> None:
+    """Each thread walks its block down a stretch of depths, and reads each depth once.
 
-    Every window is added up afresh from those. A running sum would carry a NaN beyond its own windows.
+    It keeps the partial results of the newest depth, of the newest two, and so on. A running sum would carry a NaN
+    beyond its own windows.
     """
     DEPTH: tl.constexpr = SPEC.walk_axis
-    threads, divisor, run = fetch(numbers, static(SPEC.totals), SPEC.wide)
-    runs = fetch(numbers, static(SPEC.axes[DEPTH].blocks), SPEC.wide)
-    program, own_run = divide(tl.program_id(0).to(threads.dtype), runs)
-    first = program * SPEC.blocks
-    positions = locate(first, tl.arange(0, SPEC.height), threads, numbers, SPEC.width == 1, SPEC)
-    origins, limits = bounds(positions, threads * 0, numbers, SPEC)
-    strides = fetch(numbers, static(SPEC.dst), SPEC.wide)
+    tensors = (src, dst, src_winners, dst_winners, flag)
+    threads, _, walk_length, _ = fetch(scalars, static(SPEC.totals), SPEC.wide)
+    stretches = fetch(scalars, static(SPEC.axes[DEPTH].block_count), SPEC.wide)
+    program, stretch = divide(tl.program_id(0).to(threads.dtype), stretches)
+    first = first_block(program, scalars, SPEC)
+    positions = locate(first, tl.arange(0, SPEC.height), threads, scalars, SPEC.width == 1, SPEC)
+    origins, limits = bounds(positions, threads * 0, scalars, SPEC)
+    source = fetch(scalars, static(SPEC.axes[DEPTH].windows), SPEC.wide)[0]
 
-    kept = zeros(src, SPEC.walk_taps * SPEC.results, SPEC)
-    position = own_run * run
-    end = tl.minimum(position + run, fetch(numbers, static(SPEC.sizes), SPEC.wide)[DEPTH])
-    depth = position * 0
+    kept = void(src, SPEC) * static(SPEC.walk_taps)
+    position = stretch * walk_length
+    end = tl.minimum(position + walk_length, fetch(scalars, static(SPEC.sizes), SPEC.wide)[DEPTH])
+    start, stop = _depths(position, scalars, SPEC)
+    depth = tl.maximum(start, 0)
+    # Were the loops nested the other way round, the compiler would copy all that is kept at every step.
     while position < end:
-        start, stop = window(position, numbers, static(SPEC.axes[DEPTH].windows), 1, SPEC.wide)
-        depth = tl.maximum(depth, start)
-        while depth < stop:
-            kept = _pushed(kept, sums(src, divisor, _replaced(origins, DEPTH, depth), limits, numbers, SPEC))
-            depth += 1
-        results = _latest(kept, depth - start, SPEC.results)
-        if SPEC.reduction == "mean":
-            results = means(results, divisor, _replaced(positions, DEPTH, position), dst, numbers, SPEC)
-        store(dst + position * strides[DEPTH], strides, first, threads, results, numbers, SPEC)
-        position += 1
+        newest = void(src, SPEC)
+        if depth < source:
+            newest = read(tensors, replaced(origins, DEPTH, depth), limits, scalars, SPEC)
+        kept = _pushed(kept, newest, depth == 0, SPEC)
+        depth += 1
+        while (stop <= depth) & (position < end):
+            part = _latest(kept, stop - start, SPEC)
+            finish(part, tensors, first, position, replaced(positions, DEPTH, position), origins, limits, scalars, SPEC)
+            position += 1
+            start, stop = _depths(position, scalars, SPEC)
 
 
 @device_function
-def _replaced(items: tl.tuple, INDEX: tl.constexpr, item: tl.tensor) -> tl.tuple:
-    result = []
-    for i in tl.static_range(len(items)):
-        result += [item if i == INDEX else items[i]]
-    return result
+def _depths(position: tl.tensor, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    if SPEC.walks_whole_windows:
+        values = fetch(scalars, static(SPEC.axes[SPEC.walk_axis].windows), SPEC.wide)
+        depths = position * values[1] + values[2], position * values[1] + values[3]
+    else:
+        depths = window(position, scalars, static(SPEC.axes[SPEC.walk_axis].windows), 1, SPEC.wide)
+    return depths
 
 
 @device_function
-def _pushed(kept: tl.tuple, newest: tl.tuple) -> tl.tuple:
-    """Puts one depth's sums at the front, and drops the oldest depth's."""
+def _pushed(kept: tl.tuple, newest: tl.tuple, is_first: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     older = []
     for i in tl.static_range(len(kept) - len(newest)):
         older += [kept[i]]
-    return newest + older
+    return newest + combined(older, newest * static(SPEC.walk_taps - 1), is_first, SPEC.in_order, SPEC)
 
 
 @device_function
-def _latest(kept: tl.tuple, count: tl.tensor, RESULTS: tl.constexpr) -> tl.tuple:
-    """The totals over the `count` newest depths."""
-    totals = []
-    for i in tl.static_range(RESULTS):
-        total = tl.where(count > 0, kept[i], 0.0)
-        for age in tl.static_range(1, len(kept) // RESULTS):
-            total = tl.where(count > age, total + kept[age * RESULTS + i], total)
-        totals += [total]
-    return totals
+def _latest(kept: tl.tuple, count: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    """The partial results of the `count` newest depths."""
+    TILES: tl.constexpr = len(kept) // SPEC.walk_taps
+    part = []
+    for i in tl.static_range(TILES):
+        if SPEC.walks_whole_windows:
+            tile = kept[len(kept) - TILES + i]
+        else:
+            tile = tl.where(count > 0, kept[i], 0)
+            for age in tl.static_range(1, static(SPEC.walk_taps)):
+                tile = tl.where(count > age, kept[age * TILES + i], tile)
+        part += [tile]
+    return part

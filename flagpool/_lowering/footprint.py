@@ -1,4 +1,4 @@
-"""What one thread reads, and in which order it combines it."""
+"""What one thread reads along an axis, and in which order it combines it."""
 
 import functools
 import itertools
@@ -6,129 +6,136 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flagpool._problem.problem import Problem
-from flagpool._problem.windows import Windows, ceil_div
-
-Stage = tuple[tuple[int, ...], ...]  # for each new item, the old items that it combines
-
-
-class AxisSchedule(NamedTuple):
-    """How one axis is shared out among threads."""
-
-    block: int = 1  # neighbouring positions that a thread computes
-    taps: int = 0  # loads in one turn of a loop over a run-time window; 0 compiles the windows in
-    lanes: int = 1  # threads that share one window
+from flagpool._kernels.spec import Stage, Table
+from flagpool._lowering.schedule import AxisSchedule
+from flagpool._problem.strides import dense_strides
+from flagpool._problem.windows import Windows
 
 
 class Footprint(NamedTuple):
-    """A thread's reads along one axis. Offsets count from its origin."""
+    """Offsets count from the thread's origin."""
 
     step: int  # cells between the origins of neighbouring blocks; 0 if origins are found at run time
-    span: int  # cells that one turn of the loop covers
+    span: int  # cells that one iteration of the loop covers
     loads: tuple[int, ...]
     widths: tuple[int, ...]
     cells: tuple[int, ...]
-    windows: Stage  # for each position of the block, indices into `cells`
+    windows: Table  # for each position of the block, indices into `cells`
+    stages: tuple[Table, ...]  # the same windows, with the work that they have in common done once
+    members: int  # the cells of all the windows
+    combines: int  # the operations of the stages
 
 
-def footprints(problem: Problem, cuts: Sequence[AxisSchedule], vector: int) -> tuple[Footprint, ...]:
-    """One for each axis. Only the last is loaded in vectors."""
-    vectors = [1] * (len(cuts) - 1) + [vector]
-    return tuple(map(_reach, (axis.windows for axis in problem.axes), cuts, vectors))
+def footprint(windows: Windows, schedule: AxisSchedule, vector: int) -> Footprint:
+    if schedule.taps:
+        return _looped(schedule, vector, windows.gap)
+    return _unrolled(windows[2:], schedule.block, vector)
 
 
-def iterations(problem: Problem, cuts: Sequence[AxisSchedule], vector: int, walks: bool) -> list[int]:
-    """How many iterations cover a block's windows along each axis. A walk takes the place of the depth's."""
-    counts = [
-        ceil_div(axis.windows.extent(cut.block), r.span) if r.span else 1
-        for axis, cut, r in zip(problem.axes, cuts, footprints(problem, cuts, vector), strict=True)
-    ]
-    if walks:
-        counts[problem.pooled[0]] = 1
-    return counts
-
-
-def _reach(windows: Windows, cut: AxisSchedule, vector: int) -> Footprint:
-    if cut.taps:
-        return _looped(cut, vector, windows.dilation)
-    is_whole_axis = windows.covers_most and cut.block == windows.size
-    return _unrolled(windows if is_whole_axis else windows._replace(size=0, source=0), cut.block, vector)
-
-
-@functools.lru_cache(maxsize=256)
-def _looped(cut: AxisSchedule, vector: int, dilation: int) -> Footprint:
+@functools.lru_cache(maxsize=1024)
+def _looped(schedule: AxisSchedule, vector: int, gap: int) -> Footprint:
     """Lanes interleave, so that their loads coalesce. The positions of a block all read the union of their windows.
 
-    So either those are the same, or the reduction is `route`, which can tell them apart.
+    So either those are the same, or the reduction routes, and can tell them apart.
     """
-    gap = cut.lanes * vector * dilation
-    loads = tuple(range(0, cut.taps * gap, gap))
+    gap *= schedule.lanes * vector
+    loads = tuple(range(0, schedule.taps * gap, gap))
     cells = tuple(load + i for load in loads for i in range(vector))
-    return Footprint(0, cut.taps * gap, loads, (vector,) * cut.taps, cells, (tuple(range(len(cells))),) * cut.block)
+    windows = (tuple(range(len(cells))),) * schedule.block
+    return _footprint(0, schedule.taps * gap, loads, (vector,) * schedule.taps, cells, windows)
 
 
-@functools.lru_cache(maxsize=256)
-def _unrolled(windows: Windows, block: int, vector: int) -> Footprint:
-    """The block spans whole periods of the windows, so that every block reads the same pattern.
-
-    Windows that still have their sizes are one block, which need not read the cells outside the source.
-    """
-    spans = [list(windows.cells(position)) for position in range(block)]
-    step = block * windows.step // windows.scale
-    if windows.size:
-        spans, step = [[cell for cell in span if 0 <= cell < windows.source] for span in spans], vector
-    assert block % windows.scale == step % vector == 0, "the planner chose a block that does not repeat"
-    needed = sorted({cell for span in spans for cell in span})
+@functools.lru_cache(maxsize=1024)
+def _unrolled(pattern: tuple[int, ...], block: int, vector: int) -> Footprint:
+    """The block spans whole periods of the windows, so that every block reads the same pattern."""
+    w = Windows(0, 0, *pattern)
+    spans = [list(w.cells(position)) for position in range(block)]
+    if w.dilation > 1 and w.scale > 1:  # of the windows that span a cell, dilation makes some skip it
+        spans = [
+            [c for c in span if (p + w.last - (c + 1) * w.scale) % w.dilation == 0] for p, span in enumerate(spans)
+        ]
     loads, widths = [], []
-    for _, group in itertools.groupby(needed, key=lambda cell: cell // vector):
+    for _, group in itertools.groupby(sorted({c for span in spans for c in span}), key=lambda cell: cell // vector):
         inside = list(group)
         width = 1 << ((inside[0] ^ inside[-1]) % vector).bit_length()  # a halo needs only part of a vector
         loads.append(inside[0] // width * width)
         widths.append(width)
     cells = tuple(load + i for load, width in zip(loads, widths, strict=True) for i in range(width))
-    members = tuple(tuple(map(cells.index, span)) for span in spans)
-    return Footprint(step, 0, tuple(loads), tuple(widths), cells, members)
+    windows = tuple(tuple(map(cells.index, span)) for span in spans)
+    return _footprint(block * w.step // w.scale, 0, tuple(loads), tuple(widths), cells, windows)
+
+
+def _footprint(
+    step: int, span: int, loads: tuple[int, ...], widths: tuple[int, ...], cells: tuple[int, ...], windows: Table
+) -> Footprint:
+    choices = [(windows,), *(_scanned(windows, len(cells), most) for most in (2, len(windows)) if all(windows))]
+    stages = min(choices, key=_combines)
+    return Footprint(step, span, loads, widths, cells, windows, stages, sum(map(len, windows)), _combines(stages))
+
+
+def _combines(stages: Sequence[Table]) -> int:
+    return sum(max(len(group) - 1, 0) for stage in stages for group in stage)
+
+
+def _scanned(windows: Table, cells: int, most: int) -> tuple[Table, Table]:
+    """Up to `most` windows that hold one cell are cut after it. Their halves are then the steps of two scans."""
+    halves: dict[tuple[int, ...], int] = {}
+    scans: list[tuple[int, ...]] = []
+    cuts: dict[tuple[int, ...], int] = {}
+    for leader in windows:
+        if leader in cuts:
+            continue
+        family = [w for w in dict.fromkeys(windows) if w not in cuts and leader[-1] in w][:most]
+        cuts |= {w: w.index(leader[-1]) + 1 for w in family}
+        for is_head in (True, False):
+            shorter: tuple[int, ...] = ()
+            for half in sorted({w[: cuts[w]] if is_head else w[cuts[w] :] for w in family} - {()}, key=len):
+                known = (cells + halves[shorter],) if shorter else ()
+                if half not in halves:
+                    halves[half] = len(scans)
+                    scans.append(half[: len(half) - len(shorter)] + known if is_head else known + half[len(shorter) :])
+                shorter = half
+    return tuple(scans), tuple(tuple(halves[half] for half in (w[: cuts[w]], w[cuts[w] :]) if half) for w in windows)
+
+
+def routing_stage(axes: Sequence[Footprint]) -> Stage:
+    """For each position of a block, all the cells of its window."""
+    strides = dense_strides([len(f.cells) for f in axes])
+    return Stage(
+        0,
+        tuple(
+            tuple(sum(map(math.prod, zip(cell, strides, strict=True))) for cell in itertools.product(*windows))
+            for windows in itertools.product(*(f.windows for f in axes))
+        ),
+    )
 
 
 @functools.lru_cache(maxsize=256)
-def reduce_stages(axes: tuple[Footprint, ...], separable: bool) -> tuple[Stage, ...]:
-    """Stages that turn a thread's cells into its results. Items are numbered row-major, and listed in scan order.
-
-    A separable reduction takes one axis at a time, innermost first, so that neighbours share partial results.
-    """
-    shape = [len(r.cells) for r in axes]
-    if not separable:
-        return (_product([r.windows for r in axes], shape),)
-    stages = []
+def reduce_stages(axes: tuple[Footprint, ...], marks_padding: bool) -> tuple[Stage, ...]:
+    """Turns a thread's cells into its results an axis at a time, innermost first. Items are numbered row-major."""
+    shape, stages = [len(f.cells) for f in axes], []
     for a in reversed(range(len(axes))):
-        for groups in _shared_parts(axes[a].windows):
-            if groups != _unchanged(shape[a]):
-                stages.append(_product([groups if b == a else _unchanged(n) for b, n in enumerate(shape)], shape))
-            shape[a] = len(groups)
+        ends = list(axes[a].cells)
+        for groups in axes[a].stages:
+            old, outer, inner = shape[a], math.prod(shape[:a]), math.prod(shape[a + 1 :])
+            for group in groups:
+                ends.append(ends[group[-1]] if group else 0)
+            if groups != tuple((i,) for i in range(old)):
+                lines = [_line(old, len(groups), outer, inner, o, i) for o in range(outer) for i in range(inner)]
+                table = tuple(
+                    tuple(line[member] for member in group)
+                    for o in range(outer)
+                    for group in groups
+                    for line in lines[o * inner : (o + 1) * inner]
+                )
+                marks = dict(pair for line in lines for pair in zip(line, ends, strict=True))
+                has_padding = marks_padding and min(ends) < 0
+                stages.append(Stage(a, table, tuple(min(marks[i], 0) for i in range(len(marks)) if has_padding)))
+            shape[a], ends = len(groups), ends[old:]
     return tuple(stages)
 
 
-def _shared_parts(windows: Stage) -> list[Stage]:
-    """Long windows that overlap are first cut into aligned runs, so that each run is reduced only once."""
-    longest = max(map(len, windows))
-    if len(windows) == 1 or longest < 3:
-        return [windows]
-    length = 2 if longest < 9 else 4
-    cut = [[tuple(run) for _, run in itertools.groupby(window, key=lambda cell: cell // length)] for window in windows]
-    runs = sorted({run for window in cut for run in window})
-    if len(runs) == sum(map(len, cut)):
-        return [windows]
-    return [tuple(runs), tuple(tuple(map(runs.index, window)) for window in cut)]
-
-
-def _unchanged(count: int) -> Stage:
-    return tuple((i,) for i in range(count))
-
-
-def _product(groups: list[Stage], shape: list[int]) -> Stage:
-    """The stage over a grid of items that groups them so along each axis."""
-    strides = [math.prod(shape[a + 1 :]) for a in range(len(shape))]
-    return tuple(
-        tuple(sum(map(math.prod, zip(item, strides, strict=True))) for item in itertools.product(*group))
-        for group in itertools.product(*groups)
-    )
+def _line(old: int, new: int, outer: int, inner: int, o: int, i: int) -> list[int]:
+    """The numbers of the items on one line along an axis: the old ones, then the new."""
+    olds = [(o * old + along) * inner + i for along in range(old)]
+    return olds + [(outer * old + o * new + along) * inner + i for along in range(new)]

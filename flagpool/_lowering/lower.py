@@ -1,204 +1,245 @@
-"""Turns a problem and the planner's schedule into a launch: a tile to compile, and the numbers to pass to it."""
+"""Turns a problem and its schedule into a launch: a kernel to compile, and the integers to pass to it."""
 
 import math
 from typing import NamedTuple
 
 from flagpool._kernels.spec import ArgRefs, AxisSpec, KernelSpec, Offsets
-from flagpool._lowering.footprint import AxisSchedule, footprints, iterations, reduce_stages
+from flagpool._lowering.footprint import reduce_stages, routing_stage
 from flagpool._lowering.scalars import COMPILED_IN, INT32_LIMIT, PASSED, ScalarArgs
-from flagpool._problem.problem import DST, INDICES, SRC, VECTOR_BYTES, Problem
-from flagpool._problem.windows import ceil_div
+from flagpool._lowering.schedule import PLAIN, Schedule
+from flagpool._lowering.tiling import Tiling
+from flagpool._problem.operands import DST, DST_WINNERS, FLAG, I64, ROLES, SRC, SRC_WINNERS
+from flagpool._problem.problem import Problem, extent
+from flagpool._problem.windows import ceil_div, power_of_two
+
+_REDO_PROGRAMS = 1024  # enough to fill a GPU, and few enough to start and end in a microsecond
 
 
-class Schedule(NamedTuple):
-    """How one launch shares out its work."""
+class Pointer(NamedTuple):
+    type: str
+    aligned: bool
+    within_2_gib: bool  # of all that the kernel reaches through it
 
-    cuts: tuple[AxisSchedule, ...]
-    vector: int = 1  # elements per load along the last axis
-    plane_axis: int = -1  # an untouched axis, of which a tile covers `planes` positions
-    planes: int = 1
-    neighbours: bool = False  # those planes are consecutive, as channels are; otherwise spread evenly
-    rows: int = 128  # the tile's other side: blocks times lanes
-    warps: int = 4
-    pack: bool = False  # neighbouring threads pool their results into vector stores
-    walk_length: int = 0  # positions that a thread walks along the first pooled axis; 0 does not walk
-    few_arguments: bool = False  # spares the host and costs the GPU
+
+class Kernel(NamedTuple):
+    """All that a binary is built from."""
+
+    spec: KernelSpec
+    pointers: tuple[Pointer | None, ...]  # by role
+    scalars: int
 
 
 class Launch(NamedTuple):
-    tile: KernelSpec
-    numbers: tuple[int, ...]
+    kernel: Kernel
+    scalars: tuple[int, ...]
     programs: int
 
 
 def lowered(problem: Problem, schedule: Schedule) -> Launch:
-    if schedule.planes == 1:
-        schedule = schedule._replace(plane_axis=-1, neighbours=False)
-    return _Tiling(problem, schedule).launch()
+    tiling = Tiling(problem, schedule)
+    scalars = ScalarArgs(needs_64_bits(tiling))
+    if schedule.kernel == "fill":
+        strides = (ArgRefs(),) if problem.operands[DST] else ()
+        totals = scalars.passed(problem.outputs)
+        spec = KernelSpec("fill", "zero", scalars.wide, schedule.warps, schedule.rows, totals=totals, strides=strides)
+    else:
+        spec = _Lowering(tiling, scalars).spec()
+    pointers = [_pointer(problem, role) if problem.operands[role] else None for role in ROLES]
+    if spec.fields < 3 and schedule.kernel not in ("redo", "fill"):
+        pointers[FLAG] = None
+    programs = min(tiling.programs, _REDO_PROGRAMS) if schedule.kernel == "redo" else tiling.programs
+    return Launch(Kernel(spec, tuple(pointers), len(scalars.arguments())), scalars.arguments(), programs)
 
 
-class _Tiling:
-    """What follows from a schedule. Its lists have an entry for each axis."""
+def _pointer(problem: Problem, role: int) -> Pointer:
+    kind, aligned, _ = problem.operand(role)
+    reach = 1 + sum((extent(role, axis) - 1) * axis.strides[role] for axis in problem.axes if role != FLAG)
+    return Pointer(kind.name, aligned, reach * kind.size < INT32_LIMIT)
 
-    def __init__(self, problem: Problem, schedule: Schedule) -> None:
-        self.problem, self.schedule, self.cuts = problem, schedule, schedule.cuts
-        self.windows = [axis.windows for axis in problem.axes]
-        self.axes, self.last = range(len(self.cuts)), len(self.cuts) - 1
-        self.walk_axis = problem.pooled[0] if schedule.walk_length else -1
-        self.lanes = math.prod(cut.lanes for cut in self.cuts)
-        self.footprints = footprints(problem, self.cuts, schedule.vector)
-        self.blocks = [self._block_count(a) for a in self.axes]
-        self.iterations = iterations(problem, self.cuts, schedule.vector, schedule.walk_length > 0)
-        self.loops = math.prod(self.iterations) > 1
+
+def needs_64_bits(tiling: Tiling) -> bool:
+    """Whether any integer can overflow, counting the offsets of the masked-off cells beyond an edge."""
+    problem, schedule = tiling.problem, tiling.schedule
+    threads = math.prod(tiling.block_counts) * tiling.lanes + schedule.rows * (1 + _REDO_PROGRAMS)
+    largest = [threads, abs(problem.divisor), math.prod(tiling.iterations)]
+    offsets, winner = [0, 0, 0, 0], 0
+    for a, (axis, along, f) in enumerate(zip(problem.axes, schedule.axes, tiling.footprints, strict=True)):
+        positions = cells = axis.windows.size + schedule.planes * (a == schedule.plane_axis)
+        if a in problem.pooled or along != PLAIN:
+            positions = max(positions + along.block - 1 + schedule.walk_length, tiling.block_counts[a])
+            cells = max(axis.windows.source, axis.windows.cells(positions - 1).stop) - min(axis.windows.first, 0)
+            cells += f.span * tiling.iterations[a] + schedule.vector + along.taps
+        for w in filter(None, (axis.windows, axis.counts)):
+            largest += [cells, (positions + len(f.cells)) * w.step + w.last - w.first, w.source, w.scale]
+        extents = zip(offsets, (cells, positions, cells, positions), axis.strides, strict=True)
+        offsets = [total + extent * stride for total, extent, stride in extents]
+        winner += max(cells * axis.windows.scale * axis.relative, cells, positions) * axis.index_stride
+    earlier = problem.operands[SRC_WINNERS]
+    has_huge_winners = earlier is not None and earlier.scratch and earlier.type == I64
+    return has_huge_winners or max(*largest, *offsets, 2 * winner) >= INT32_LIMIT
+
+
+class _Lowering:
+    def __init__(self, tiling: Tiling, scalars: ScalarArgs) -> None:
+        self.tiling, self.scalars, self.problem, self.schedule = tiling, scalars, tiling.problem, tiling.schedule
+        self.pack, self.packed_from = tiling.packing()
+        self.has_winners = tiling.fields > 1 or self.problem.reduction.routes
         # A plain axis is one along which a thread reads just the cell at its own position.
-        self.plain = [self.windows[a].is_untouched and self.cuts[a] == AxisSchedule() for a in self.axes]
-        # Consecutive planes can hang over the end of their axis.
-        self.ragged = [
-            schedule.neighbours and a == schedule.plane_axis and self.windows[a].size % schedule.planes > 0
-            for a in self.axes
+        self.plain = [a not in self.problem.pooled and self.schedule.axes[a] == PLAIN for a in tiling.axes]
+        self.stores = [
+            tuple(range(0, along.block, tiling.store if a == tiling.last else 1))
+            for a, along in enumerate(self.schedule.axes)
         ]
-        self.plane_vectors = [
-            min(problem.vector(operand, schedule.plane_axis), schedule.planes) if schedule.neighbours else 1
-            for operand in range(len(problem.operands))
+        self.checked_stores = [
+            len(self.stores[a]) > 1 or tiling.is_ragged(a) or a == self.schedule.shared_axis for a in tiling.axes
         ]
-        self.store = math.gcd(problem.vector(DST, self.last), self.cuts[-1].block)
-        self.stores = [tuple(range(0, self.cuts[a].block, self.store if a == self.last else 1)) for a in self.axes]
-        self.pack, self.packed_from = self._packing() if schedule.pack else (1, 0)
 
-    def launch(self) -> Launch:
-        problem, schedule = self.problem, self.schedule
-        runs = self.blocks[self.walk_axis] if schedule.walk_length else 1
-        threads = math.prod(self.blocks) // runs
-        numbers = ScalarArgs(self._needs_64_bits(), schedule.few_arguments)
-        strides = [self._strides(numbers, operand) for operand in range(len(problem.operands))]
-        tile = KernelSpec(
-            reduction=problem.reduction,
-            wide=numbers.wide,
-            blocks=schedule.rows // self.lanes,
-            height=schedule.rows * (1 if schedule.neighbours else schedule.planes),
-            width=schedule.planes if schedule.neighbours else 1,
+    def spec(self) -> KernelSpec:
+        t, problem, schedule, scalars = self.tiling, self.problem, self.schedule, self.scalars
+        footprints, routes = tuple(t.footprints), problem.reduction.routes
+        planes = schedule.planes
+        neighbours = schedule.neighbours and planes > 1
+        inputs, outputs = zip(*map(self._winner_tables, t.axes), strict=True)
+        return KernelSpec(
+            kernel="walk" if schedule.walk_length else schedule.kernel,
+            reduction=problem.reduction.name,
+            wide=scalars.wide,
             warps=schedule.warps,
-            axes=tuple(self._axis(numbers, a) for a in self.axes),
-            plane_axis=schedule.plane_axis,
-            planes=schedule.planes,
-            transposes=schedule.neighbours and problem.axes[schedule.plane_axis].strides.dst != 1,
-            walk_axis=self.walk_axis,
-            walk_taps=max(self.windows[self.walk_axis].taps, 2) if schedule.walk_length else 0,
-            lanes=self.lanes,
-            loops=self.loops,
-            loads=Offsets(tuple(r.loads for r in self.footprints), self._checked_loads()),
+            height=schedule.rows * (1 if neighbours else planes),
+            width=planes if neighbours else 1,
+            program_blocks=t.program_blocks,
+            axes=tuple(map(self._axis, t.axes)),
+            plane_axis=schedule.plane_axis if planes > 1 else -1,
+            planes=planes,
+            transposes=neighbours and problem.axes[schedule.plane_axis].strides.dst != 1,
+            lanes=t.lanes,
+            loops=t.loops,
+            walk_axis=t.walk_axis,
+            walk_taps=t.walk_taps,
+            walks_whole_windows=t.walks_whole_windows,
+            slide_axis=t.slide_axis,
+            shared_axis=schedule.shared_axis,
+            loads=Offsets(tuple(f.loads for f in footprints), self._checked_loads()),
             vector=schedule.vector,
-            widths=self.footprints[-1].widths,
-            cells=Offsets(tuple(r.cells for r in self.footprints)),
-            reduce_stages=reduce_stages(self.footprints, separable=problem.reduction != "max_grad"),
-            block=Offsets(tuple(tuple(range(cut.block)) for cut in self.cuts)),
-            results=math.prod(cut.block for cut in self.cuts),
-            stores=Offsets(tuple(self.stores), tuple(len(self.stores[a]) > 1 or self.ragged[a] for a in self.axes)),
-            store=self.store,
+            widths=footprints[-1].widths,
+            cells=Offsets(tuple(f.cells for f in footprints)),
+            reduce_stages=(routing_stage(footprints),) if routes else reduce_stages(footprints, self.has_winners),
+            reads=math.prod(len(f.windows) for f in footprints),
+            results=t.results,
+            block=Offsets(tuple(tuple(range(along.block)) for along in schedule.axes)),
+            stores=Offsets(tuple(self.stores), tuple(self.checked_stores)),
+            store=t.store,
             pack=self.pack,
-            totals=numbers.slots(
-                (n, PASSED) for n in (threads, problem.divisor, schedule.walk_length or math.prod(self.iterations))
+            fields=t.fields,
+            lowest=problem.operand(SRC).type.lowest if problem.reduction.selects else 0.0,
+            reads_winners=SRC_WINNERS in problem.read,
+            writes_winners=DST_WINNERS in problem.written,
+            padding_winner=self._padding_winner(),
+            input_winners=Offsets(inputs),
+            output_winners=Offsets(outputs),
+            in_order=problem.in_order,
+            loops_in_order=t.loops_in_order or not problem.reduction.selects,
+            shares_in_order=t.shares_in_order or not problem.reduction.selects,
+            totals=scalars.passed(
+                t.threads, problem.divisor, schedule.walk_length or math.prod(t.iterations), t.programs
             ),
-            sizes=numbers.slots(map(self._size, self.axes)),
-            src=strides[SRC],
-            dst=strides[DST],
-            indices=strides[INDICES] if len(strides) > INDICES else ArgRefs((), ()),
-            index_strides=numbers.strides((axis.strides.place for axis in problem.axes), [PASSED] * len(self.axes)),
-            short=numbers.are_short,  # last, when all the numbers are in
+            sharing=scalars.passed(t.shared_taps, t.shared_unit, power_of_two(t.shared_taps) // 2)
+            if t.halo
+            else ArgRefs(),
+            leftover=scalars.refs([(self._leftover(), PASSED) if routes and t.fields > 1 else (0, COMPILED_IN)]),
+            sizes=scalars.refs(map(self._size, t.axes)),
+            index_strides=self._index_strides(),
+            strides=tuple(map(self._strides, (SRC, DST, SRC_WINNERS, DST_WINNERS))),
         )
-        return Launch(tile, numbers.arguments(), ceil_div(threads * self.lanes, schedule.rows) * runs)
 
-    def _axis(self, numbers: ScalarArgs, a: int) -> AxisSpec:
-        axis, cut, r = self.problem.axes[a], self.cuts[a], self.footprints[a]
-        windows = None if self.plain[a] and not self.ragged[a] else axis.windows
+    @property
+    def _huge(self) -> int:
+        """Above every winner, and yet the sum of the two fits."""
+        return 2**62 if self.scalars.wide else 2**30
+
+    def _padding_winner(self) -> int:
+        earlier = self.problem.operands[SRC_WINNERS]
+        integers = earlier.type.integers if earlier and self.problem.reduction.selects else None
+        return min(integers[-1], self._huge) if integers else 0
+
+    def _axis(self, a: int) -> AxisSpec:
+        t, schedule, scalars, irregular = self.tiling, self.schedule, self.scalars, self.problem.irregular
+        axis, along, f = self.problem.axes[a], schedule.axes[a], t.footprints[a]
+        windows = None if self.plain[a] and not t.is_ragged(a) else axis.windows
+        is_looped = t.loops and f.span > 0 and a != schedule.shared_axis
+        is_divided = a > 0 or a == t.walk_axis or (a == schedule.plane_axis and schedule.planes > 1)
         return AxisSpec(
-            block=cut.block,
-            step=r.step,
-            lanes=cut.lanes,
-            span=r.span * self.loops,
-            dilation=axis.windows.dilation,
+            block=along.block,
+            step=f.step,
+            lanes=along.lanes,
+            span=along.taps if a == t.slide_axis else f.span * is_looped,
+            gap=axis.windows.gap,
+            dilation=axis.windows.dilation if axis.windows.gap > 1 else 1,
             counted=axis.counts is not None,
-            windows=numbers.windows(windows, cut.taps > 0, self.problem.irregular, self._size_unit(a)),
-            counts=numbers.windows(axis.counts, cut.taps > 0 or self.plain[a], self.problem.irregular),
-            blocks=numbers.divisor(
-                self.blocks[a] if a > 0 or a in (self.walk_axis, self.schedule.plane_axis) else None
-            ),
-            iterations=numbers.divisor(self.iterations[a] if r.span and self.loops else None),
+            winners="" if not self._index_stride(a) else "index" if not axis.relative else "offset" if f.span else "",
+            offset_unit=axis.windows.offset_unit,
+            windows=scalars.windows(windows, along.taps > 0, irregular, self._size_unit(a)),
+            counts=scalars.windows(axis.counts, along.taps > 0 or self.plain[a], irregular),
+            block_count=scalars.divisor(t.block_counts[a] if is_divided else None),
+            iterations=scalars.divisor(t.iterations[a] if is_looped else None),
         )
+
+    def _index_stride(self, a: int) -> int:
+        """A gradient finds its way along the shared axis by the leftover of its winner."""
+        is_left_over = self.problem.reduction.routes and a == self.schedule.shared_axis
+        return self.problem.axes[a].index_stride if self.has_winners and not is_left_over else 0
+
+    def _index_strides(self) -> ArgRefs:
+        """Those of unrolled offsets are products of the windows' sides, and make every table entry a constant."""
+        strides = list(map(self._index_stride, self.tiling.axes))
+        varies = any(
+            stride and (along.taps or not axis.relative)
+            for stride, axis, along in zip(strides, self.problem.axes, self.schedule.axes, strict=True)
+        )
+        return self.scalars.strides(strides, [PASSED if varies else COMPILED_IN] * len(strides))
+
+    def _winner_tables(self, a: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """For the side of the forward's input, and for that of its output."""
+        axis, f, routes = self.problem.axes[a], self.tiling.footprints[a], self.problem.reduction.routes
+        block = tuple(range(self.schedule.axes[a].block))
+        inputs, outputs = (block, f.cells) if routes else (f.cells, block)
+        if not axis.relative or not self._index_stride(a):
+            return inputs, (0,) * len(outputs)
+        forward = axis.windows.transposed() if routes else axis.windows
+        unit, start = forward.offset_unit, 0 if f.span else forward.first
+        return tuple((cell - start) // unit for cell in inputs), tuple(o * forward.step // unit for o in outputs)
+
+    def _leftover(self) -> int:
+        return min(filter(None, map(self._index_stride, self.problem.pooled)), default=self._huge)
 
     def _size(self, a: int) -> tuple[int, int]:
-        is_needed = a in (self.walk_axis, self.schedule.plane_axis) or len(self.stores[a]) > 1
-        return (self.windows[a].size, self._size_unit(a)) if is_needed else (0, COMPILED_IN)
+        t, schedule = self.tiling, self.schedule
+        is_tiled = a == t.walk_axis or (a == schedule.plane_axis and schedule.planes > 1)
+        is_needed = is_tiled or self.checked_stores[a] or schedule.kernel == "scatter"
+        return (t.windows[a].size, self._size_unit(a)) if is_needed else (0, COMPILED_IN)
 
     def _size_unit(self, a: int) -> int:
         """A size in whole vectors tells the compiler that a mask does not change within one."""
-        return max(self.plane_vectors) if self.ragged[a] else PASSED
+        roles = (*self.problem.read, *self.problem.written)
+        return max(map(self.tiling.plane_vector, roles)) if self.tiling.is_ragged(a) else PASSED
 
-    def _strides(self, numbers: ScalarArgs, operand: int) -> ArgRefs:
-        is_written = operand in self.problem.written
-        along_row = min(self.problem.vector(operand, self.last), self.store if is_written else self.schedule.vector)
-        unit = max(along_row, self.plane_vectors[operand])
-        units = (max(unit, self.pack) if is_written and a < self.packed_from else unit for a in self.axes)
-        return numbers.strides((self.problem.stride(operand, axis) for axis in self.problem.axes), units)
-
-    def _block_count(self, a: int) -> int:
-        size, schedule = self.windows[a].size, self.schedule
-        if a == self.walk_axis:
-            return ceil_div(size, schedule.walk_length)
-        if a != schedule.plane_axis:
-            return ceil_div(size, self.cuts[a].block)
-        count, sector = ceil_div(size, schedule.planes), 16
-        # Planes that are spread evenly start on a cache sector whatever their size, if that repeats little work.
-        return count if schedule.neighbours or count < 8 * sector else ceil_div(count, sector) * sector
+    def _strides(self, role: int) -> ArgRefs:
+        t, problem = self.tiling, self.problem
+        if not problem.operands[role]:
+            return ArgRefs()
+        is_written = role in problem.written
+        along_row = min(problem.vector(role, t.last), t.store if is_written else self.schedule.vector)
+        unit = max(along_row, t.plane_vector(role))
+        units = (max(unit, self.pack) if is_written and a < self.packed_from else unit for a in t.axes)
+        return self.scalars.strides((problem.stride(role, axis) for axis in problem.axes), units)
 
     def _checked_loads(self) -> tuple[bool, ...]:
         """Unrolled axes are checked all or none, so that input sizes make two kernels and not eight."""
-        pooled = [a for a in self.axes if not self.plain[a] and a != self.walk_axis]
+        t, axes = self.tiling, self.schedule.axes
+        moving = [a for a in t.axes if not self.plain[a] and a != t.walk_axis]
         overhangs = any(
-            r.cells[0] < 0 or (self.blocks[a] - 1) * r.step + r.cells[-1] >= self.windows[a].source
-            for a, r in enumerate(self.footprints)
-            if a in pooled and not self.cuts[a].taps
+            f.cells[0] < 0 or (ceil_div(w.size, axes[a].block) - 1) * f.step + f.cells[-1] >= w.source
+            for a, (w, f) in enumerate(zip(t.windows, t.footprints, strict=True))
+            if a in moving and not axes[a].taps
         )
-        return tuple((a in pooled and (overhangs or self.cuts[a].taps > 0)) or self.ragged[a] for a in self.axes)
-
-    def _packing(self) -> tuple[int, int]:
-        """How many neighbouring threads write one aligned vector, and the outermost axis that the vector crosses."""
-        problem, schedule = self.problem, self.schedule
-        dense, start, lengths = 1, len(self.axes), [1]
-        for a in reversed(self.axes):
-            jumps = self.cuts[a].block > 1 or a == self.walk_axis or (a == schedule.plane_axis and schedule.neighbours)
-            if jumps or any(problem.axes[a].strides[operand] != dense for operand in problem.written):
-                break
-            lengths = [dense * self.blocks[a], dense * self.windows[a].size]
-            dense, start = dense * self.windows[a].size, a
-            if a == schedule.plane_axis:
-                break
-        if not all(problem.operands[operand].aligned for operand in problem.written):
-            return 1, start
-        outer = (axis.strides[operand] for axis in problem.axes[:start] for operand in problem.written)
-        widest = math.gcd(schedule.rows // self.lanes, *lengths, *outer)
-        # A whole vector, or else a word. The widths between gain too little to be worth kernels of their own.
-        widths = (max(size // problem.operands[DST].itemsize, 1) for size in (VECTOR_BYTES, 4))
-        return next((width for width in widths if widest % width == 0), 1), start
-
-    def _needs_64_bits(self) -> bool:
-        """Whether any integer can overflow, counting the offsets of the masked-off cells beyond an edge."""
-        problem, schedule = self.problem, self.schedule
-        largest = [
-            math.prod(self.blocks) * self.lanes + schedule.rows,
-            abs(problem.divisor),
-            math.prod(self.iterations),
-        ]
-        offsets = [0, 0, 0, 0]
-        for a, (axis, cut, r) in enumerate(zip(problem.axes, self.cuts, self.footprints, strict=True)):
-            positions = cells = axis.windows.size + schedule.planes * (a == schedule.plane_axis)
-            if not self.plain[a]:
-                positions += cut.block - 1 + schedule.walk_length
-                cells = max(axis.windows.source, axis.windows.cells(positions - 1).stop)
-                cells += r.span * self.iterations[a] + schedule.vector
-            for w in filter(None, (axis.windows, axis.counts)):
-                largest += [cells, (w.size + cut.block + len(r.cells)) * w.step + w.last - w.first, w.source, w.scale]
-            beside, place = (cells, positions) if problem.reduction == "max_grad" else (positions, cells)
-            extents = zip(offsets, (cells, positions, beside, place), axis.strides, strict=True)
-            offsets = [total + extent * stride for total, extent, stride in extents]
-        return max(*largest, *offsets) >= INT32_LIMIT
+        return tuple((a in moving and (overhangs or axes[a].taps > 0)) or t.is_ragged(a) for a in t.axes)

@@ -8,6 +8,9 @@ class Operator(NamedTuple):
     adaptive: bool
     dims: int
     backward: bool
+    # What flagpool runs in place of a composite: a max that returns only "values", or "offsets" instead of indices,
+    # or an adaptive average that stands for "mean". The report counts each under the name of its ATen operator.
+    form: str = "aten"
 
     @property
     def family(self) -> str:
@@ -19,6 +22,11 @@ class Operator(NamedTuple):
         prefix = "_" * (self.adaptive and not self.is_max)
         suffix = "_with_indices" * (self.is_max and not self.adaptive) + "_backward" * self.backward
         return prefix + self.family + suffix
+
+    @property
+    def warns_on_resize(self) -> bool:
+        """Only ATen's structured kernels say that they resized an out tensor."""
+        return self.family not in ("adaptive_avg_pool2d", "adaptive_avg_pool3d", "max_pool3d")
 
     @property
     def out_overload(self) -> str | None:

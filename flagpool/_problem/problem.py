@@ -1,89 +1,109 @@
 """One description for every pooling call: a reduction, and windows and strides along a few axes."""
 
 import math
-from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
+from flagpool._problem.operands import DST, DST_WINNERS, SRC, SRC_WINNERS, VECTOR_BYTES, Operand
+from flagpool._problem.reductions import MEAN, Reduction
 from flagpool._problem.windows import Windows, untouched, whole
-
-VECTOR_BYTES = 16
-SRC, DST, INDICES = range(3)  # the operands
-
-# mean:   sum a window, then divide by its count            (average, forward)
-# spread: divide each cell by its own count, then sum       (average, backward)
-# max:    the largest cell and its index                    (max, forward)
-# route:  sum the cells whose index names this position     (max, backward)
-Reduction = Literal["mean", "weighted_sum", "max", "max_grad"]
 
 
 class Strides(NamedTuple):
-    src: int
-    dst: int
-    indices: int = 0  # of the tensor that `max` writes beside dst and `route` reads beside src
-    place: int = 0  # what a step along the axis adds to the value of an index
+    src: int = 0
+    dst: int = 0
+    src_winners: int = 0
+    dst_winners: int = 0
 
 
 class Axis(NamedTuple):
     windows: Windows  # for each position of dst, the cells of src that it reads
     strides: Strides
     counts: Windows | None = None  # the forward windows whose lengths divide, if they differ
+    index_stride: int = 0  # what one cell along this axis adds to a winner
+    relative: bool = False  # a winner counts from its window's start (an offset), not from the axis's (an index)
 
 
-class Operand(NamedTuple):
-    itemsize: int
-    aligned: bool  # its first element lies on a multiple of VECTOR_BYTES
-
-
-class Problem(NamedTuple):
+@dataclass(frozen=True)
+class Problem:
     """dst[position] = reduction(src[windows(position)]) / divisor. Axes are in dst's order, outermost first."""
 
     reduction: Reduction
     axes: tuple[Axis, ...]
-    operands: tuple[Operand, ...]  # src, dst and, for max and route, indices
+    operands: tuple[Operand | None, ...]  # by role
     divisor: int = 1
     irregular: bool = False  # adaptive windows that are not worth compiling in: each input size has its own
+    in_order: bool = True  # earlier passes took only inner axes, so that of two equal cells the first one wins
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         return math.prod(axis.windows.size for axis in self.axes)
 
-    @property
+    @cached_property
     def inputs(self) -> int:
         return math.prod(axis.windows.source for axis in self.axes)
 
-    @property
-    def is_sum(self) -> bool:
-        return self.reduction in ("mean", "weighted_sum")
-
-    @property
+    @cached_property
     def window_cells(self) -> int:
         """No window has more cells than this."""
         return math.prod(axis.windows.taps for axis in self.axes)
 
-    @property
-    def pooled(self) -> list[int]:
-        return [a for a, axis in enumerate(self.axes) if not axis.windows.is_untouched]
+    @cached_property
+    def windows(self) -> tuple[Windows, ...]:
+        return tuple(axis.windows for axis in self.axes)
 
-    @property
+    @cached_property
+    def pooled(self) -> tuple[int, ...]:
+        return tuple(a for a, windows in enumerate(self.windows) if not windows.is_untouched)
+
+    @cached_property
+    def read(self) -> tuple[int, ...]:
+        return tuple(role for role in (SRC, SRC_WINNERS) if self.operands[role])
+
+    @cached_property
     def written(self) -> tuple[int, ...]:
-        return (DST, INDICES) if self.reduction == "max" else (DST,)
+        return tuple(role for role in (DST, DST_WINNERS) if self.operands[role])
 
-    def extent(self, operand: int, axis: Axis) -> int:
-        """How many cells of an operand lie along an axis."""
-        return axis.windows.size if operand in self.written else axis.windows.source
+    @property
+    def is_sum(self) -> bool:
+        return not (self.reduction.selects or self.reduction.routes)
 
-    def stride(self, operand: int, axis: Axis) -> int:
+    def operand(self, role: int) -> Operand:
+        operand = self.operands[role]
+        assert operand is not None
+        return operand
+
+    def itemsize(self, role: int) -> int:
+        return self.operand(role).type.size
+
+    def nbytes(self, role: int) -> int:
+        return (self.outputs if role in self.written else self.inputs) * self.itemsize(role)
+
+    def stride(self, role: int, axis: Axis) -> int:
         """0 for a lone cell, whose stride can be anything."""
-        return axis.strides[operand] if self.extent(operand, axis) > 1 else 0
+        return axis.strides[role] if extent(role, axis) > 1 else 0
 
-    def vector(self, operand: int, along: int) -> int:
+    def vector(self, role: int, along: int) -> int:
         """The most elements of an operand that one aligned access along an axis can cover."""
-        itemsize, aligned = self.operands[operand]
-        if not aligned or self.axes[along].strides[operand] != 1:
-            return 1
-        run = self.extent(operand, self.axes[along])
-        others = (self.stride(operand, axis) for a, axis in enumerate(self.axes) if a != along)
-        return math.gcd(VECTOR_BYTES // itemsize, run, *others)
+        return self._vectors.get((role, along), 1)
+
+    @cached_property
+    def _vectors(self) -> dict[tuple[int, int], int]:
+        return {
+            (role, along): math.gcd(
+                VECTOR_BYTES // self.itemsize(role),
+                *(extent(role, axis) if a == along else self.stride(role, axis) for a, axis in enumerate(self.axes)),
+            )
+            for role in (*self.read, *self.written)
+            for along, dense in enumerate(self.axes)
+            if self.operand(role).aligned and dense.strides[role] == 1
+        }
+
+
+def extent(role: int, axis: Axis) -> int:
+    """How many cells of an operand lie along an axis."""
+    return axis.windows.size if role in (DST, DST_WINNERS) else axis.windows.source
 
 
 def simplified(problem: Problem) -> Problem:
@@ -96,16 +116,19 @@ def simplified(problem: Problem) -> Problem:
         axis = axis._replace(windows=_canonical(axis.windows))
         if axis.windows == untouched(1) and not axis.counts:
             continue
-        merged = _merged(problem, axes[-1], axis) if axes else None
+        merged = _merged(axes[-1], axis) if axes else None
         if merged:
             axes[-1] = merged
         else:
             axes.append(axis)
-    if problem.reduction == "weighted_sum" and not any(axis.counts for axis in axes):
-        problem = problem._replace(reduction="mean")  # one divisor can as well come last
-    if all(axis.windows.is_untouched and not axis.counts for axis in axes):
-        problem = problem._replace(irregular=False)
-    return problem._replace(axes=tuple(axes) or (Axis(untouched(1), Strides(0, 0)),), divisor=divisor)
+    is_counted = any(axis.counts for axis in axes)
+    return replace(
+        problem,
+        reduction=MEAN if problem.reduction.weighs and not is_counted else problem.reduction,  # one divisor comes last
+        axes=tuple(axes) or (Axis(untouched(1), Strides()),),
+        divisor=divisor,
+        irregular=problem.irregular and (is_counted or not all(axis.windows.is_untouched for axis in axes)),
+    )
 
 
 def _only_count(counts: Windows, irregular: bool) -> int | None:
@@ -128,10 +151,10 @@ def _canonical(windows: Windows) -> Windows:
     return windows
 
 
-def _merged(problem: Problem, outer: Axis, inner: Axis) -> Axis | None:
+def _merged(outer: Axis, inner: Axis) -> Axis | None:
     pair = outer.windows, inner.windows
     size, source = pair[0].size * pair[1].size, pair[0].source * pair[1].source
-    if outer.counts or inner.counts:
+    if outer.counts or inner.counts or outer.relative or inner.relative:
         return None
     if all(windows.is_untouched for windows in pair):
         windows = untouched(size)
@@ -141,10 +164,8 @@ def _merged(problem: Problem, outer: Axis, inner: Axis) -> Axis | None:
         windows = whole(size).transposed()
     else:
         return None
-    # Places count cells of the forward's input, which is the longer side of any axis that merges.
-    lengths: Iterable[int] = (
-        *(problem.extent(operand, inner) for operand in (SRC, DST, INDICES)),
-        max(inner.windows.size, inner.windows.source),
-    )
+    lengths = [extent(role, inner) for role in range(len(inner.strides))]
     continues = all(n == 1 or a == b * n for a, b, n in zip(outer.strides, inner.strides, lengths, strict=True))
-    return Axis(windows, inner.strides) if continues else None
+    # Winners count cells of the forward's input, which is the longer side of any axis that merges.
+    counts_on = outer.index_stride == inner.index_stride * max(inner.windows.size, inner.windows.source)
+    return inner._replace(windows=windows) if continues and counts_on else None

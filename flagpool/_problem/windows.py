@@ -1,16 +1,15 @@
-"""Windows along one axis, and the strides of PyTorch's memory formats. Plain integers only."""
+"""Windows along one axis, in plain integers."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 
 class Windows(NamedTuple):
     """`size` windows over `source` cells.
 
-    Window p is every `dilation`-th cell of [(p*step + first) // scale, (p*step + last) // scale),
-    less the cells outside the source. Fixed windows, adaptive windows and the transposes of both
-    all have this form.
+    Window p spans [(p*step + first) // scale, (p*step + last) // scale), less the cells outside the source.
+    Fixed windows, adaptive windows and the transposes of both all have this form. `dilation` counts before the
+    division by `scale`, so a transpose has that of its forward.
     """
 
     size: int
@@ -21,10 +20,15 @@ class Windows(NamedTuple):
     scale: int = 1
     dilation: int = 1
 
+    @property
+    def gap(self) -> int:
+        """The distance between a window's cells. Where that is uneven, all the cells of its span count."""
+        return 1 if self.dilation % self.scale else self.dilation // self.scale
+
     def cells(self, position: int) -> range:
         """One window, with the cells that hang over the source."""
         start, stop = position * self.step + self.first, position * self.step + self.last
-        return range(start // self.scale, stop // self.scale, self.dilation)
+        return range(start // self.scale, stop // self.scale, self.gap)
 
     def count(self, position: int) -> int:
         """The cells of an undilated window that lie inside the source."""
@@ -32,9 +36,11 @@ class Windows(NamedTuple):
         return min(cells.stop, self.source) - max(cells.start, 0)
 
     def transposed(self) -> "Windows":
-        """For each source cell, the windows that span it, whether or not dilation skips it."""
+        """For each source cell, the windows that hold it."""
         shift = self.scale + self.step - 1
-        return Windows(self.source, self.size, self.scale, shift - self.last, shift - self.first, self.step)
+        return Windows(
+            self.source, self.size, self.scale, shift - self.last, shift - self.first, self.step, self.dilation
+        )
 
     def extent(self, block: int = 1) -> int:
         """The most source cells that are spanned by a block of windows that starts on a multiple of `block`."""
@@ -45,7 +51,23 @@ class Windows(NamedTuple):
     @property
     def taps(self) -> int:
         """No window has more cells inside the source than this."""
-        return ceil_div(self.extent(), self.dilation)
+        return ceil_div(self.extent(), self.gap)
+
+    @property
+    def length(self) -> int:
+        """The cells of a fixed window, padding included."""
+        return len(self.cells(0))
+
+    @property
+    def offset_unit(self) -> int:
+        """The cells that one step of an offset stands for. With strides it is 1, which spares a backward a division."""
+        return self.dilation if self.step == self.scale == 1 else 1
+
+    @property
+    def offsets(self) -> int:
+        """How many values the offset of a cell in a fixed window can take."""
+        cells = self.cells(0)
+        return ceil_div(cells.stop - cells.start, self.offset_unit)
 
     @property
     def overlap(self) -> bool:
@@ -55,18 +77,7 @@ class Windows(NamedTuple):
     @property
     def slides(self) -> bool:
         """Whether the windows overlap and move one cell at a time."""
-        return self.overlap and self.step == self.scale == self.dilation == 1
-
-    @property
-    def covers_most(self) -> bool:
-        """Whether the axis is short, and its sliding windows are more than half as long, as in a classifier head."""
-        return self.slides and self.size <= 16 and 2 * (self.last - self.first) > max(self.size, self.source, 8)
-
-    @property
-    def rereads(self) -> float:
-        """How many of the forward's windows hold a cell."""
-        times = (self.last - self.first) / max(self.step, self.scale) / self.dilation
-        return max(min(times, self.size, self.source), 1)
+        return self.overlap and self.step == self.scale == 1
 
     @property
     def growth(self) -> float:
@@ -74,11 +85,15 @@ class Windows(NamedTuple):
 
     @property
     def is_untouched(self) -> bool:
-        return self == untouched(self.size)
+        return self.size == self.source and self[2:] == (1, 0, 1, 1, 1)
 
     @property
     def is_whole(self) -> bool:
         return self == whole(self.source)
+
+    def shares_one_window(self, block: int) -> bool:
+        """Whether each aligned block of positions reads one and the same cell."""
+        return (self.step, self.first, self.last) == (1, 0, self.scale) and self.scale % block == 0
 
 
 def untouched(size: int) -> Windows:
@@ -96,7 +111,7 @@ def fixed(source: int, kernel: int, stride: int, padding: int, dilation: int, ce
     size = (source + 2 * padding - extent + (stride - 1 if ceil_mode else 0)) // stride + 1
     if ceil_mode and (size - 1) * stride >= source + padding:
         size -= 1
-    step = extent if size == 1 else stride  # a lone window's stride means nothing, and may be huge
+    step = min(stride, extent) if size == 1 else stride  # a lone window's stride means nothing, and may be huge
     return Windows(size, source, step, -padding, extent - padding, 1, dilation if kernel > 1 else 1)
 
 
@@ -113,27 +128,19 @@ def with_padding(windows: Windows) -> Windows:
     return windows._replace(source=windows.source + 2 * padding, first=0, last=windows.last + padding)
 
 
+def clipped(windows: Windows) -> Windows:
+    """The same fixed windows, less the ends that lie in the padding at every position."""
+    if windows.dilation > 1:
+        return windows
+    if windows.source == 1:
+        return adaptive(1, windows.size)
+    first, last = max(windows.first, (1 - windows.size) * windows.step), min(windows.last, windows.source)
+    return windows._replace(step=last if windows.size == 1 else windows.step, first=first, last=last)
+
+
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
-def dense_strides(shape: Sequence[int], channels: int | None = None) -> tuple[int, ...]:
-    """Contiguous strides, or with dimension `channels` moved innermost."""
-    strides, stride = [0] * len(shape), 1
-    for dim in sorted(range(len(shape)), key=lambda dim: (dim != channels, -dim)):
-        strides[dim] = stride
-        stride *= max(shape[dim], 1)
-    return tuple(strides)
-
-
-def suggests_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """ATen's `suggest_memory_format`, for a 4D or 5D tensor. Slices of a channels-last tensor count."""
-    if strides[1] == 0:
-        return False
-    least = 0
-    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
-        ambiguous = dim == 0 and least == strides[1]  # N x 1 x 1 x 1 is contiguous by convention
-        if shape[dim] == 0 or strides[dim] < least or ambiguous:
-            return False
-        least = strides[dim] * shape[dim]
-    return True
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -1,9 +1,5 @@
-"""Runs an operator's calls. The first call of a kind makes a plan; later ones only allocate and launch."""
+"""Finds the plan for a call. The first call of a kind makes it; later ones only allocate and launch."""
 
-import contextlib
-import functools
-import itertools
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,152 +7,137 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flagpool import _internals, _schedule
-from flagpool._lowering.lower import lowered
-from flagpool._ops.contract import INVALID, Call, Declined, Layout, describe
+from flagpool import _internals
+from flagpool._ops.contract import INVALID, Call, Declined, backward_of, describe
+from flagpool._ops.layouts import Layout
 from flagpool._ops.operators import Operator
-from flagpool._problem.problem import VECTOR_BYTES
-from flagpool._report import TALLIES
-from flagpool._runtime import launch as _launch
+from flagpool._problem.operands import VECTOR_BYTES
+from flagpool._runtime import replay
+from flagpool._runtime.executable import COMPILING, Executable, Results, hardware
+from flagpool._runtime.tallies import TALLIES
+from flagpool._schedule.plan import Plan, plan
 
-MAX_PLANS = 2048  # for each operator
+MAX_PLANS = 4096
 
-Options = tuple[Any, ...]
-Results = Tensor | tuple[Tensor, ...]
-Plan = Callable[[Tensor, Tensor | None, Sequence[Tensor]], Results]  # src, the indices to read, outs
+waits = True  # for a kernel to compile, rather than hand its calls back meanwhile
+refusal: str | None = None  # why every call is to be handed back
+observer: Callable[[Call, str | None], None] | None = None  # is told of each call, and of why it was handed back
 
-_planning = threading.RLock()
-
-
-@functools.cache
-def _plans(operator: Operator, keep_layout: bool) -> dict[Any, list[tuple[Options, Plan]]]:
-    """By the tensors' layouts. Options hold lists, which are far quicker to compare than to hash."""
-    return {}
+_plans: dict[tuple[Any, ...], Executable | str] = {}  # or the reason why there is none
 
 
-def runner(operator: Operator, keep_layout: bool, hand_back: Callable[..., Any]) -> Callable[..., Results]:
-    """A kernel for the dispatcher. It takes the operator's arguments, and so does `hand_back`."""
-    plans, tally = _plans(operator, keep_layout), TALLIES[operator.name]
-    leading, has_indices = 1 + operator.backward, operator.backward and operator.is_max
-
-    def run(*args: Any, **outs: Tensor) -> Results:
-        tensors, options, indices = args[:leading], args[leading:], None
-        if has_indices:
-            tensors, options, indices = (*tensors, args[-1]), options[:-1], args[-1]
-        written = (*outs.values(),)
-        plan = _matching(plans.get(_key(*tensors, *written), ()), options)
-        if plan is None:
-            try:
-                plan = _planned(operator, tensors, options, keep_layout, written)
-            except Declined as reason:
-                tally.handed_back[str(reason)] += 1
-            if plan is None:  # outside the handler, so that PyTorch's error does not drag ours along
-                return hand_back(*args, **outs)
-            if sum(map(len, plans.copy().values())) >= MAX_PLANS:  # a copy, since other threads add to it
-                plans.clear()
-            plans.setdefault(_key(*tensors, *written), []).append((options, plan))  # the outs may have been resized
-        results = plan(args[0], indices, written)
-        tally.ran += 1
-        return results
-
-    def run_forward(image: Tensor, *options: Any, **outs: Tensor) -> Results:
-        """`run`, written out for the commonest call, where each microsecond is a tenth of PyTorch's own cost."""
-        key = image.shape, image.stride(), image.dtype, image.get_device(), image.data_ptr() % VECTOR_BYTES
-        for known, plan in plans.get(key, ()):
-            if known == options and not outs:
-                results = plan(image, None, ())
-                tally.ran += 1
-                return results
-        return run(image, *options, **outs)
-
-    return run if operator.backward else run_forward
+def layout(tensor: Tensor) -> Layout:
+    aligned = _internals.address(tensor) % VECTOR_BYTES == 0
+    return Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned)
 
 
-def _key(*tensors: Tensor) -> tuple[Any, ...]:
-    """All that a plan assumes of its tensors."""
-    key: tuple[Any, ...] = ()
-    for tensor in tensors:
-        key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.data_ptr() % VECTOR_BYTES
-    return key
+def call_of(operator: Operator, args: Sequence[Any], keep_layout: bool, takes_masks: bool = False) -> Call:
+    """From ATen's arguments. The input of a backward may be just its layout."""
+    if not operator.backward:
+        return Call(operator, (layout(args[0]),), tuple(args[1:]), keep_layout, takes_masks)
+    gradient, image, *options = args
+    tensors = [layout(gradient), image if isinstance(image, Layout) else layout(image)]
+    if operator.is_max:
+        tensors.append(layout(options.pop()))
+    return Call(operator, tuple(tensors), tuple(options), keep_layout)
 
 
-def _matching(plans: Sequence[tuple[Options, Plan]], options: Options) -> Plan | None:
-    for known, plan in plans:
-        if known == options:
-            return plan
-    return None
+def run(
+    call: Call, args: Sequence[Any], outs: Sequence[Tensor] = (), reports: bool = True
+) -> tuple[Results, Executable] | None:
+    """None means that the caller must hand the call back. It is counted either way, unless nobody `reports` that."""
+    operator = call.operator
+    try:
+        if refusal:
+            raise Declined(refusal)
+        if outs:
+            call = call._replace(outs=_fitted(call, outs))
+        executable = _ready(call, trains=args[0].requires_grad and torch.is_grad_enabled())
+        results = executable(args[0], args[-1] if operator.backward and operator.is_max else None, outs)
+    except Declined as reason:
+        if reports:
+            count_hand_back(call, str(reason))
+        return None
+    TALLIES[operator.name].ran += 1
+    if observer:
+        observer(call, None)
+    return results, executable
 
 
-def _planned(
-    operator: Operator, tensors: Sequence[Tensor], options: Options, keep_layout: bool, outs: Sequence[Tensor]
-) -> Plan:
-    device = tensors[0].device
-    call = describe(operator, tensors, options, keep_layout)
-    if outs:
-        _fit(outs, call.results, device)
-        call = describe(operator, tensors, options, keep_layout, outs)
-    with _planning, torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        kernel = _chained(call, device)
-    empty, (shape, strides, dtype), makes_indices = _allocator(device), call.results[0], len(call.results) > 1
-    index = device.index if device.type == "cuda" and torch.cuda.device_count() > 1 else None
-
-    def plan(src: Tensor, indices: Tensor | None, outs: Sequence[Tensor]) -> Results:
-        if index is not None and _internals.current_device() != index:  # a Python kernel gets no device guard
-            with torch.cuda.device(index):
-                return plan(src, indices, outs)
-        dst = outs[0] if outs else empty(shape, strides, dtype)
-        if not makes_indices:
-            kernel(src, dst, indices)
-            return dst
-        indices = outs[1] if outs else empty(shape, strides, torch.int64)
-        kernel(src, dst, indices)
-        return dst, indices
-
-    return plan
+def count_hand_back(call: Call, reason: str) -> None:
+    TALLIES[call.operator.name].handed_back[reason] += 1
+    if observer:
+        observer(call, reason)
 
 
-def _allocator(device: torch.device) -> Callable[..., Tensor]:
-    if device.type == "cuda":
-        return _internals.empty_cuda
-    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+def remember(
+    name: str, operator: Operator, executable: Executable, returns: int, winners: int = 0, gradient: str = ""
+) -> None:
+    """Lets replay take the next such call of the operator `name`. An observer has to see them all."""
+    if replay.library is not None and not observer:
+        replay.remember_launch(name, operator.name, executable, returns, winners, gradient)
 
 
-def _chained(call: Call, device: torch.device) -> _internals.Kernel:
-    """One kernel, or one for each pass with a float32 (or float64) buffer between them."""
-    if call.problem is None:
-        return lambda src, dst, indices: None
-    steps, dtype = _schedule.plan(call.problem), call.results[0].dtype
-    between = torch.promote_types(dtype, torch.float32)
-    dtypes = [dtype, *[between] * (len(steps) - 1), dtype]
-    pointers = [
-        tuple(zip((src, dst, torch.int64), (operand.aligned for operand in problem.operands), strict=False))
-        for (problem, _), (src, dst) in zip(steps, itertools.pairwise(dtypes), strict=True)
-    ]
-    *earlier, last = _launch.kernels([lowered(*step) for step in steps], pointers, device)
-    if not earlier:
-        return last
-    empty, sizes = _allocator(device), [problem.outputs for problem, _ in steps]
-
-    def chain(src: Tensor, dst: Tensor, indices: Tensor | None) -> None:
-        for kernel, size in zip(earlier, sizes, strict=False):
-            buffer = empty((size,), (1,), between)
-            kernel(src, buffer, None)
-            src = buffer
-        last(src, dst, None)
-
-    return chain
+def forget() -> None:
+    _plans.clear()
+    replay.forget()
 
 
-def _fit(outs: Sequence[Tensor], layouts: Sequence[Layout], device: torch.device) -> None:
+def _ready(call: Call, trains: bool) -> Executable:
+    executable = _planned(call)
+    if executable.launchers is None:
+        must_wait = waits or torch.are_deterministic_algorithms_enabled() or _is_capturing(executable.device)
+        executable.request(must_wait)
+        if trains and not call.operator.backward and call.operator.form != "values" and not call.outs:
+            _planned(backward_of(call, executable.results)).request()  # compiles while the forward pass runs
+        try:
+            executable.load(must_wait)
+        except Declined as reason:
+            if str(reason) != COMPILING:
+                _plans[_key(call)] = str(reason)
+            raise
+        if executable.device.type == "cuda":
+            replay.start_building()
+    return executable
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _key(call: Call) -> tuple[Any, ...]:
+    return call[0], call[1], repr(call[2]), *call[3:]  # the options hold lists
+
+
+def _planned(call: Call) -> Executable:
+    """Threads that meet the same new call each plan it, which is cheaper than a lock that Ctrl-C or a fork can strand."""
+    key = _key(call)
+    found = _plans.get(key)
+    if found is None:
+        try:
+            problem, results = describe(call)
+            found = Executable(plan(problem, hardware(results[0].device)[0]) if problem else Plan(), results)
+        except Declined as reason:
+            found = str(reason)
+        if len(_plans) >= MAX_PLANS:
+            forget()
+        _plans[key] = found
+    if isinstance(found, str):
+        raise Declined(found)
+    return found
+
+
+def _fitted(call: Call, outs: Sequence[Tensor]) -> tuple[Layout, ...]:
     """Resizes out tensors as ATen does."""
-    pairs = list(zip(outs, layouts, strict=True))
-    if any(out.dtype != layout.dtype or out.device != device for out, layout in pairs):
+    pairs = list(zip(outs, describe(call)[1], strict=True))
+    if any(out.dtype != wanted.dtype or out.device != wanted.device for out, wanted in pairs):
         raise Declined(INVALID)
-    for out, (shape, strides, _) in pairs:
+    for out, (shape, strides, *_) in pairs:
         if out.shape != shape:
-            if out.numel():
+            if out.numel() and call.operator.warns_on_resize:
                 message = f"An output with one or more elements was resized since it had shape {list(out.shape)}"
                 warnings.warn(f"{message}, which does not match the required output shape {list(shape)}.", stacklevel=1)
             out.resize_(shape).as_strided_(shape, strides)
         elif any(size > 1 and stride == 0 for size, stride in zip(shape, out.stride(), strict=True)):
             raise Declined("an out tensor that overlaps itself")
+    return tuple(map(layout, outs))

@@ -1,26 +1,37 @@
 """Puts flagpool's operators into PyTorch's dispatcher, and takes them out again."""
 
+import contextlib
 import functools
+import os
+import re
+import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from flagpool import _internals
 from flagpool._ops.operators import OPERATORS, Operator
-from flagpool._runtime.runner import runner
-from flagpool._torch.global_average import adaptive_average
-from flagpool._torch.stock import safely
+from flagpool._runtime import replay, runner
+from flagpool._torch import compile as compiling
+from flagpool._torch.composites import GRADIENT, composite
+from flagpool._torch.leaves import leaf
 
 
 class Selection(NamedTuple):
     families: frozenset[str] = frozenset()
     keep_layout: bool = False
     device_type: str = ""
+    waits: bool = True
+    refusal: str | None = None  # why the overrides only watch
 
+
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+was_ever_installed = False
 
 # A thread that has looked up an override, and waits for the GIL to run it, crashes if the override is freed
 # meanwhile. A handle keeps it alive, so handles outlive their registration by far longer than such a wait.
@@ -28,68 +39,125 @@ _GRACE_SECONDS = 10.0
 _retired: deque[tuple[float, list[Any]]] = deque()
 _handles: list[Any] = []
 _library: torch.library.Library | None = None
-_installed = Selection()
-
-
-def installed() -> Selection:
-    return _installed
+_installed: Selection | None = Selection()  # None while it changes, and after an interrupt
+_replayable: list[tuple[str, str]] = []  # the names and keys of the overrides that replay is not yet in front of
+_composites: list[Any] = []
 
 
 def install(selection: Selection) -> None:
-    """Makes the dispatcher hold just this selection. The caller serialises calls."""
-    global _installed, _library
-    if selection == _installed:
-        return
-    _uninstall()
-    if not selection.families:
-        return
-    _library, _installed = torch.library.Library("aten", "IMPL"), selection
+    """Makes the dispatcher hold just this selection, whatever an interrupted call has left there."""
+    global _installed, _library, was_ever_installed
+    with lock:
+        if selection == _installed:
+            return
+        _installed = None
+        _uninstall()
+        runner.waits, runner.refusal = selection.waits, selection.refusal
+        compiling.follow(frozenset() if selection.refusal else selection.families, selection.device_type)
+        if selection.families:
+            _library, was_ever_installed = torch.library.Library("aten", "IMPL"), True
+            with _overriding_quietly():
+                for operator in (operator for operator in OPERATORS if operator.family in selection.families):
+                    _override_leaves(operator, selection)
+                    if not operator.backward and operator.adaptive != operator.is_max:
+                        _override_composites(operator, selection)
+            _replayable.append((GRADIENT, f"Autograd{selection.device_type.upper()}"))
+            _composites.append(torch.ops.flagpool._gradient.default)
+            _put_replay_in_front(selection)
+        _installed = selection
+
+
+@contextlib.contextmanager
+def _overriding_quietly() -> Iterator[None]:
+    """`catch_warnings` would also make Python forget which warnings it has already shown."""
+    ignored = ("ignore", re.compile("(?s).*Overriding a previously registered kernel"), UserWarning, None, 0)
+    filters: Any = warnings.filters
+    try:
+        filters.insert(0, ignored)
+        yield
+    finally:
+        filters[:] = [entry for entry in filters if entry is not ignored]
+
+
+def _override_leaves(operator: Operator, selection: Selection) -> None:
     key = selection.device_type.upper()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
-        for operator in (operator for operator in OPERATORS if operator.family in selection.families):
-            _override_leaves(_library, operator, key, selection.keep_layout)
-            if operator.adaptive and not operator.is_max and not operator.backward:
-                _override_composite(_library, operator, key, selection.keep_layout)
-
-
-def _override_leaves(library: torch.library.Library, operator: Operator, key: str, keep_layout: bool) -> None:
     keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))  # none is left after it, so calls need not carry them
     for name in filter(None, (operator.name, operator.out_overload)):
-        stock = functools.partial(_kernel(name, key).call_boxed, keys)
-        _register(library, name, key, runner(operator, keep_layout, functools.partial(safely, operator, stock)))
+        stock = functools.partial(_stock_kernel(f"aten::{name}", key), keys)
+        _register(f"aten::{name}", key, leaf(operator, selection.keep_layout, stock), replays=name == operator.name)
 
 
-def _override_composite(library: torch.library.Library, operator: Operator, backend: str, keep_layout: bool) -> None:
-    def override(stock: Any) -> Callable[..., Any]:
-        def average(keys: Any, image: torch.Tensor, output_size: list[int]) -> Any:
-            result = adaptive_average(operator, image, output_size, keep_layout)
-            return stock.call_boxed(keys, image, output_size) if result is None else result
+def _override_composites(operator: Operator, selection: Selection) -> None:
+    """At the autograd key, and for inference mode at BackendSelect: a backend's would make exports keep them whole."""
+    autograd, select = f"Autograd{selection.device_type.upper()}", torch.DispatchKey.BackendSelect
+    for short in (operator.family, *["max_pool1d"] * (operator.family == "max_pool2d")):
+        name, op = f"aten::{short}", getattr(torch.ops.aten, short).default
+        _composites.append(op)
 
-        return average
+        def pass_on(keys: torch.DispatchKeySet, *args: Any, op: Any = op) -> Any:
+            return op.redispatch(_internals.keys_after(select, keys), *args)
 
-    # Both are fetched first, because registering at one key changes what the other holds.
-    for key, stock in [(key, _kernel(operator.family, key)) for key in (f"Autograd{backend}", backend)]:
-        _register(library, operator.family, key, override(stock), with_keyset=True)
-
-
-def _register(
-    library: torch.library.Library, name: str, key: str, override: Callable[..., Any], with_keyset: bool = False
-) -> None:
-    library.impl(name, _internals.hidden_from_dynamo(override), key, with_keyset=with_keyset, allow_override=True)
-    _handles.append(_kernel(name, key))
+        # Replay steps aside straight to ATen's composite, so it stays out of the way of another library's kernel.
+        is_aten = not any(_internals.has_kernel(name, key) for key in (autograd, selection.device_type.upper()))
+        for key, step_aside in ((autograd, _stock_kernel(name, autograd)), (select.name, pass_on)):
+            kernel = composite(name, operator, selection.device_type, selection.keep_layout, step_aside)
+            _register(name, key, kernel, replays=is_aten, with_keyset=True)
+        _internals.forget_dispatch(op)
 
 
-def _kernel(name: str, key: str) -> Any:
-    return torch.library.get_kernel(f"aten::{name}", key)
+def _stock_kernel(name: str, key: str) -> Callable[..., Any]:
+    """The kernel that is about to be overridden. If it is another library's, it can go before ours does."""
+    kernel = torch.library.get_kernel(name, key)
+
+    def call(*args: Any, **outs: Any) -> Any:
+        try:
+            return kernel.call_boxed(*args, **outs)
+        except RuntimeError as error:
+            if "SafeKernelFunction has been invalidated" not in str(error):
+                raise
+        with lock:
+            selection = _installed or Selection()
+            install(Selection())
+            uncovered = torch.library.get_kernel(name, key)
+            install(selection)
+        return uncovered.call_boxed(*args, **outs)
+
+    return call
+
+
+def _register(name: str, key: str, override: Callable[..., Any], replays: bool, with_keyset: bool = False) -> None:
+    def kernel(*args: Any, **outs: Any) -> Any:
+        if replay.is_fresh:  # not on the thread that built it: a program must not find the tables changing under it
+            with lock:
+                _put_replay_in_front(_installed or Selection())
+        return override(*args, **outs)
+
+    assert _library is not None
+    _library.impl(name, _internals.hidden_from_dynamo(kernel), key, with_keyset=with_keyset, allow_override=True)
+    _handles.append(torch.library.get_kernel(name, key))
+    if replays:
+        _replayable.append((name, key))
+
+
+def _put_replay_in_front(selection: Selection) -> None:
+    if (selection.device_type == "cuda" and replay.load()) or replay.library is not None:
+        while _replayable:
+            name, key = _replayable.pop()
+            replay.front(name, key, selection.keep_layout)
+            _handles.append(torch.library.get_kernel(name, key))
 
 
 def _uninstall() -> None:
-    global _handles, _installed, _library
+    global _handles, _library
+    now = time.monotonic()
+    while _retired and _retired[0][0] < now - _GRACE_SECONDS:
+        _retired.popleft()
+    _retired.append((now, _handles))
+    replay.withdraw()
     if _library is not None:
-        now = time.monotonic()
-        while _retired and _retired[0][0] < now - _GRACE_SECONDS:
-            _retired.popleft()
-        _retired.append((now, _handles))
         _internals.unregister(_library)
-    _handles, _installed, _library = [], Selection(), None
+    _handles, _library = [], None
+    for op in _composites:
+        _internals.forget_dispatch(op)
+    _composites.clear()
+    _replayable.clear()

@@ -1,55 +1,66 @@
-"""The reductions `mean` and `spread`: average pooling, forward and backward."""
+"""The reductions `mean` and `weighted_sum`: average pooling, forward and backward. A partial result is a sum."""
 
 import triton.language as tl
 
-from flagpool._kernels.indexing import counts, device_function, fetch, static
-from flagpool._kernels.memory import load
+from flagpool._kernels.indexing import device_function, fetch, static, window
+from flagpool._kernels.memory import from_later_rows, load
 
 
 @device_function
-def zeros(src: tl.tensor, COUNT: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
-    """Tiles of the type in which the cells of `src` are summed."""
-    zero = tl.full([SPEC.height, SPEC.width], 0, tl.float64 if src.dtype.element_ty == tl.float64 else tl.float32)
-    return [zero] * COUNT
-
-
-@device_function
-def sums(
-    src: tl.tensor, divisor: tl.tensor, origins: tl.tuple, limits: tl.tuple, numbers: tl.tuple, SPEC: tl.constexpr
-) -> tl.tuple:
+def sums(tensors: tl.tuple, origins: tl.tuple, limits: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """For each position of the block, the sum of its window."""
-    items = load(src, fetch(numbers, static(SPEC.src), SPEC.wide), origins, limits, 0.0, SPEC)
+    items = load(tensors, False, origins, limits, scalars, SPEC)
     if SPEC.reduction == "weighted_sum":
-        weights = counts(divisor.to(items[0].dtype), origins, numbers, static(SPEC.cells), True, SPEC)
+        weights = _counts(items[0], origins, scalars, static(SPEC.cells), True, SPEC)
         weighted = []
         for i in tl.static_range(len(items)):
             weighted += [items[i] * weights[i]]
         items = weighted
     for stage in tl.static_range(len(SPEC.reduce_stages)):
-        totals = []
-        for i in tl.static_range(len(SPEC.reduce_stages[stage])):
-            total = (
-                items[SPEC.reduce_stages[stage][i][0]]
-                if len(SPEC.reduce_stages[stage][i]) > 0
-                else tl.zeros_like(items[0])
-            )
-            for j in tl.static_range(1, len(SPEC.reduce_stages[stage][i])):
-                total += items[SPEC.reduce_stages[stage][i][j]]
-            totals += [total]
-        items = totals
+        items = _summed(items, static(SPEC.reduce_stages[stage]))
     return items
 
 
 @device_function
-def means(
-    totals: tl.tuple, divisor: tl.tensor, positions: tl.tuple, dst: tl.tensor, numbers: tl.tuple, SPEC: tl.constexpr
-) -> tl.tuple:
+def _summed(items: tl.tuple, STAGE: tl.constexpr) -> tl.tuple:
+    OLD: tl.constexpr = len(items)
+    for i in tl.static_range(len(STAGE.groups)):
+        total = items[STAGE.groups[i][0]] if len(STAGE.groups[i]) > 0 else tl.zeros_like(items[0])
+        for j in tl.static_range(1, len(STAGE.groups[i])):
+            total += items[STAGE.groups[i][j]]
+        items += [total]
+    return items[OLD:]
+
+
+@device_function
+def added(left: tl.tuple, right: tl.tuple) -> tl.tuple:
+    totals = []
+    for i in tl.static_range(len(left)):
+        totals += [left[i] + right[i]]
+    return totals
+
+
+@device_function
+def shared_sums(runs: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """Sums each thread's cell with those of the next threads. Runs double in length; the window's bits pick some."""
+    taps, unit, _ = fetch(scalars, static(SPEC.sharing), SPEC.wide)
+    totals = [tl.where(taps & 1 != 0, run, 0.0) for run in runs]
+    length = taps * 0 + 1
+    while 2 * length <= taps:
+        runs = added(runs, from_later_rows(runs, length * unit, 1, SPEC))
+        length *= 2
+        if taps & length != 0:
+            totals = added(totals, from_later_rows(runs, (taps & (length - 1)) * unit, 1, SPEC))
+    return totals
+
+
+@device_function
+def means(totals: tl.tuple, positions: tl.tuple, dst: tl.tensor, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """Divides sums by their counts. A reciprocal alone would make the float32 mean of 41 ones 0.99999994."""
     REFINED: tl.constexpr = dst.dtype.element_ty.primitive_bitwidth > 16
-    divisor = divisor.to(totals[0].dtype)
-    inverses = counts(divisor, positions, numbers, static(SPEC.block), True, SPEC)
+    inverses = _counts(totals[0], positions, scalars, static(SPEC.block), True, SPEC)
     if REFINED:
-        divisors = counts(divisor, positions, numbers, static(SPEC.block), False, SPEC)
+        divisors = _counts(totals[0], positions, scalars, static(SPEC.block), False, SPEC)
     results = []
     for i in tl.static_range(len(totals)):
         mean = totals[i] * inverses[i]
@@ -58,3 +69,43 @@ def means(
             mean = tl.where(residual == residual, mean + residual * inverses[i], mean)  # an infinity leaves a NaN
         results += [mean]
     return results
+
+
+@device_function
+def _counts(
+    like: tl.tensor,
+    corner: tl.tuple,
+    scalars: tl.tuple,
+    OFFSETS: tl.constexpr,
+    INVERSE: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> tl.tuple:
+    """What each of some outputs of the forward is divided by, or the inverse of that."""
+    divisor = fetch(scalars, static(SPEC.totals), SPEC.wide)[1].to(like.dtype)
+    points = [_reciprocal(divisor, SPEC.ptx) if INVERSE else divisor]
+    for a in tl.static_range(len(corner)):
+        grown = []
+        if SPEC.axes[a].counted:
+            factors = []
+            for i in tl.static_range(len(OFFSETS.offsets[a])):
+                at = corner[a] + OFFSETS.offsets[a][i]
+                start, stop = window(at, scalars, static(SPEC.axes[a].counts), 1, SPEC.wide)
+                count = tl.maximum(stop - start, 1).to(like.dtype)  # a masked-off window may be empty
+                factors += [_reciprocal(count, SPEC.ptx) if INVERSE else count]
+            for i in tl.static_range(len(points)):
+                grown += [points[i] * factor for factor in factors]
+        else:
+            for i in tl.static_range(len(points)):
+                grown += [points[i]] * len(OFFSETS.offsets[a])
+        points = grown
+    return points
+
+
+@device_function
+def _reciprocal(count: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """`1 / x` spends six more instructions on huge and tiny floats, and a count is neither."""
+    if PTX and count.dtype == tl.float32:
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [count], tl.float32, True, 1)
+    else:
+        result = 1 / count
+    return result

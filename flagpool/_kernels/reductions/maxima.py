@@ -1,107 +1,129 @@
-"""The reductions `max` and `route`: max pooling, forward and backward.
+"""The reduction `max`. A partial result is a value and, if `SPEC.fields` is 2, its winner.
 
-ATen scans a window in order. The first maximum wins, unless there is a NaN: then the last NaN wins.
+ATen scans a window in order. The first maximum wins, unless there is a NaN: then the last NaN wins. Padding has the
+lowest value, so it can only tie. After the real cells it loses that tie by itself; before them it is made to.
 """
 
 import triton.language as tl
 
-from flagpool._kernels.indexing import device_function, dot, fetch, spread_over, static, window
-from flagpool._kernels.memory import load
+from flagpool._kernels.indexing import device_function, fetch, static
+from flagpool._kernels.memory import from_later_rows, load
+from flagpool._kernels.reductions.winners import input_base, output_base, table
 
 
 @device_function
-def maxima(src: tl.tensor, origins: tl.tuple, limits: tl.tuple, numbers: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
-    """For each position of the block, its window's maximum and that cell's index."""
-    values = load(src, fetch(numbers, static(SPEC.src), SPEC.wide), origins, limits, float("-inf"), SPEC)
-    index_strides = fetch(numbers, static(SPEC.index_strides), SPEC.wide)
-    indices = spread_over(dot(origins, index_strides), index_strides, static(SPEC.cells))
-    for stage in tl.static_range(len(SPEC.reduce_stages)):
-        bests, winners = [], []
-        for i in tl.static_range(len(SPEC.reduce_stages[stage])):
-            best, winner = values[SPEC.reduce_stages[stage][i][0]], indices[SPEC.reduce_stages[stage][i][0]]
-            for j in tl.static_range(1, len(SPEC.reduce_stages[stage][i])):
-                value, index = values[SPEC.reduce_stages[stage][i][j]], indices[SPEC.reduce_stages[stage][i][j]]
-                wins = (value > best) | (value != value)
-                best, winner = tl.where(wins, value, best), tl.where(wins, index, winner)
-            bests, winners = bests + [best], winners + [winner]
-        values, indices = bests, winners
-    return values, [tl.broadcast_to(found, values[0].shape) for found in indices]
+def maxima(tensors: tl.tuple, origins: tl.tuple, limits: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """For each position of the block, its window's maximum."""
+    values = load(tensors, False, origins, limits, scalars, SPEC)
+    winners = table(scalars, static(SPEC.input_winners), SPEC) if SPEC.fields > 1 else values
+    if SPEC.reads_winners:
+        earlier, totals = load(tensors, True, origins, limits, scalars, SPEC), []
+        for i in tl.static_range(len(winners)):
+            totals += [earlier[i] + winners[i]]
+        winners = totals
+    for s in tl.static_range(len(SPEC.reduce_stages)):
+        origin = origins[SPEC.reduce_stages[s].axis]
+        values, winners = _staged(values, winners, origin, static(SPEC.reduce_stages[s]), SPEC.fields, SPEC.in_order)
+    if SPEC.fields > 1:
+        base, part = input_base(origins, scalars, SPEC), []
+        for i in tl.static_range(len(values)):
+            part += [values[i], tl.broadcast_to(winners[i] + base, values[i].shape)]
+        values = part
+    return values
 
 
 @device_function
-def merged(bests: tl.tuple, winners: tl.tuple, values: tl.tuple, indices: tl.tuple) -> tl.tuple:
-    """The maxima of two parts of the same windows, in either order."""
-    new_bests, new_winners = [], []
-    for i in tl.static_range(len(bests)):
-        best, winner, value, index = bests[i], winners[i], values[i], indices[i]
-        wins = (value > best) | ((value == best) & (index < winner))
-        wins |= (value != value) & ((best == best) | (index > winner))
-        new_bests += [tl.where(wins, value, best)]
-        new_winners += [tl.where(wins, index, winner)]
-    return new_bests, new_winners
+def _staged(
+    values: tl.tuple,
+    winners: tl.tuple,
+    origin: tl.tensor,
+    STAGE: tl.constexpr,
+    FIELDS: tl.constexpr,
+    IN_ORDER: tl.constexpr,
+) -> tl.tuple:
+    OLD: tl.constexpr = len(values)
+    for i in tl.static_range(len(STAGE.groups)):
+        best, winner = values[STAGE.groups[i][0]], winners[STAGE.groups[i][0]]
+        for j in tl.static_range(1, len(STAGE.groups[i])):
+            value, other = values[STAGE.groups[i][j]], winners[STAGE.groups[i][j]]
+            wins = (value > best) | (value != value) if IN_ORDER else _beats(value, other, best, winner)
+            if len(STAGE.ends) > 0 and STAGE.ends[STAGE.groups[i][j - 1]] < 0:
+                wins |= origin < -STAGE.ends[STAGE.groups[i][j - 1]]
+            best = tl.where(wins, value, best)
+            if FIELDS > 1:
+                winner = tl.where(wins, other, winner)
+        values, winners = values + [best], winners + [winner]
+    return values[OLD:], winners[OLD:]
 
 
 @device_function
-def merged_lanes(values: tl.tuple, indices: tl.tuple) -> tl.tuple:
+def _beats(value: tl.tensor, winner: tl.tensor, best: tl.tensor, best_winner: tl.tensor) -> tl.tensor:
+    """For cells that meet in any order."""
+    wins = (value > best) | ((value == best) & (winner < best_winner))
+    return wins | ((value != value) & ((best == best) | (winner > best_winner)))
+
+
+@device_function
+def larger(
+    left: tl.tuple, right: tl.tuple, is_void: tl.tensor, FIELDS: tl.constexpr, IN_ORDER: tl.constexpr
+) -> tl.tuple:
+    """The maxima of two parts of the same windows. `is_void` says that the left one holds no real cell."""
+    part = []
+    for i in tl.static_range(0, len(left), FIELDS):
+        if IN_ORDER:
+            wins = (right[i] > left[i]) | (right[i] != right[i])
+        else:
+            wins = _beats(right[i], right[i + 1], left[i], left[i + 1])
+        if FIELDS > 1:
+            wins |= is_void
+        for field in tl.static_range(FIELDS):
+            part += [tl.where(wins, right[i + field], left[i + field])]
+    return part
+
+
+@device_function
+def largest_of_lanes(part: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """The maxima over the middle axis of [blocks, lanes, planes] tiles."""
-    LOWEST: tl.constexpr = -(2 ** (indices[0].dtype.primitive_bitwidth - 1))
-    bests, winners = [], []
-    for i in tl.static_range(len(values)):
-        is_nan = values[i] != values[i]
-        number = tl.where(is_nan, float("-inf"), values[i])
-        is_top = (number == tl.max(number, 1, keep_dims=True)) & (number > float("-inf"))  # so never padding
-        rank = tl.where(is_nan, indices[i], tl.where(is_top, -1 - indices[i], LOWEST))  # only NaNs reach zero
+    LAST_PLACE: tl.constexpr = -(2**63) if SPEC.wide else -(2**31)
+    merged = []
+    for i in tl.static_range(0, len(part), 2):
+        value, winner = part[i], part[i + 1]
+        is_nan = value != value
+        number = tl.where(is_nan, SPEC.lowest, value)
+        is_top = number == tl.max(number, 1, keep_dims=True)
+        rank = tl.where(is_nan, winner, tl.where(is_top, -1 - winner, LAST_PLACE))  # only NaNs reach zero
         top = tl.max(rank, 1)
-        best = tl.max(tl.where(rank == top[:, None, :], number, float("-inf")), 1)  # keeps the sign of a zero
-        bests += [tl.where(top >= 0, float("nan"), best)]
-        winners += [tl.where(top >= 0, top, -1 - top)]
-    return bests, winners
+        best = tl.max(tl.where(rank == top[:, None, :], number, SPEC.lowest), 1)  # keeps the sign of a zero
+        if value.dtype.is_floating():
+            best = tl.where(top >= 0, float("nan"), best)
+        merged += [best, tl.where(top >= 0, top, -1 - top)]
+    return merged
 
 
 @device_function
-def without_padding(
-    bests: tl.tuple, winners: tl.tuple, positions: tl.tuple, numbers: tl.tuple, SPEC: tl.constexpr
-) -> tl.tuple:
-    """Padding ties with a window that is all -inf. Such a window names its first real cell instead."""
-    index_strides = fetch(numbers, static(SPEC.index_strides), SPEC.wide)
-    firsts = [index_strides[0] * 0]
-    for a in tl.static_range(len(positions)):
-        starts, grown = [], []
-        for i in tl.static_range(len(SPEC.block.offsets[a])):
-            start, _ = window(positions[a] + i, numbers, static(SPEC.axes[a].windows), SPEC.axes[a].dilation, SPEC.wide)
-            starts += [start * index_strides[a]]
-        for i in tl.static_range(len(firsts)):
-            grown += [firsts[i] + along for along in starts]
-        firsts = grown
-    indices = []
-    for i in tl.static_range(len(bests)):
-        indices += [tl.where(bests[i] == float("-inf"), firsts[i], winners[i])]
-    return indices
+def shared_maxima(part: tl.tuple, cell: tl.tensor, limit: tl.tensor, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """The maximum of each thread's cell and those of the next threads. Runs double in length; the last two overlap."""
+    taps, unit, _ = fetch(scalars, static(SPEC.sharing), SPEC.wide)
+    if not SPEC.shares_in_order:
+        HIGHEST: tl.constexpr = 2**63 - 1 if SPEC.wide else 2**31 - 1
+        is_real, marked = (cell >= 0) & (cell < limit), []
+        for i in tl.static_range(0, len(part), 2):
+            marked += [part[i], tl.where(is_real, part[i + 1], HIGHEST)]
+        part = marked
+    length = taps * 0 + 1
+    while length < taps:
+        shift = tl.minimum(length, taps - length)
+        is_void = cell + (length - 1) * SPEC.axes[SPEC.shared_axis].gap < 0
+        later = from_later_rows(part, shift * unit, SPEC.fields, SPEC)
+        part = larger(part, later, is_void, SPEC.fields, SPEC.shares_in_order)
+        length += shift
+    return part
 
 
 @device_function
-def routed(
-    src: tl.tensor,
-    indices: tl.tensor,
-    positions: tl.tuple,
-    origins: tl.tuple,
-    limits: tl.tuple,
-    numbers: tl.tuple,
-    SPEC: tl.constexpr,
-) -> tl.tuple:
-    """For each position of the block, the summed gradients of the windows that it won.
-
-    An index is only ever compared, never followed, so no value of one can reach a bad address.
-    """
-    gradients = load(src, fetch(numbers, static(SPEC.src), SPEC.wide), origins, limits, 0.0, SPEC)
-    named = load(indices, fetch(numbers, static(SPEC.indices), SPEC.wide), origins, limits, 0, SPEC)
-    index_strides = fetch(numbers, static(SPEC.index_strides), SPEC.wide)
-    own = spread_over(dot(positions, index_strides), index_strides, static(SPEC.block))
-    totals, zero = [], tl.zeros_like(gradients[0])
-    for i in tl.static_range(len(own)):
-        total = zero
-        for j in tl.static_range(len(SPEC.reduce_stages[0][i])):
-            won = named[SPEC.reduce_stages[0][i][j]] == own[i]
-            total = tl.where(won, total + gradients[SPEC.reduce_stages[0][i][j]], total)
-        totals += [total]
-    return totals
+def named(winners: tl.tuple, positions: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """The winners as they are stored."""
+    base, taken, stored = output_base(positions, scalars, SPEC), table(scalars, static(SPEC.output_winners), SPEC), []
+    for i in tl.static_range(len(winners)):
+        stored += [winners[i] - base - taken[i]]
+    return stored

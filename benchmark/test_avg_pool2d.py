@@ -1,9 +1,0 @@
-from benchmark.measure import measure
-
-
-def selects(workload):
-    return not workload.is_max and workload.dims < 3
-
-
-def test_avg_pool2d(benchmark, pytestconfig, record, workload, direction):
-    record(measure(benchmark, pytestconfig, workload, direction))

@@ -1,0 +1,78 @@
+"""Forward and backward under plain torch.compile, with flagpool off and on."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+import flagpool
+from benchmark import models, timing
+
+MODELS = {
+    "S3D": (models.s3d, (8, 3, 64, 224, 224)),
+    "PoolFormer-S12": (models.poolformer, (128, 3, 224, 224)),
+    "ResNet-50": (models.resnet, (256, 3, 224, 224)),
+}
+CHAIN = "relu, max_pool2d, square, avg_pool2d"
+PROGRAMS = [(CHAIN, "default"), *((name, mode) for name in MODELS for mode in ("default", "reduce-overhead"))]
+
+
+def _step(name, mode):
+    options = {**torch._inductor.list_mode_options(mode), "compile_threads": 1}  # the programs take the other cores
+    if name == CHAIN:
+        x, function = models.chain()
+        compiled, gradient = torch.compile(function, options=options), torch.randn_like(function(x))
+        return lambda: torch.autograd.grad(compiled(x), x, gradient)
+    parameters, loss = models.classifier(*MODELS[name], wrap=lambda model: torch.compile(model, options=options))
+
+    def step():
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.autograd.grad(loss(), parameters)
+
+    return step
+
+
+def _fill_the_caches(name, mode, is_on):
+    with flagpool.enable() if is_on else flagpool.disable():
+        _step(name, mode)()
+
+
+def _timed(name, mode, compiled, gpu):
+    step = _step(name, mode)
+    try:
+        for _ in range(3):
+            step()
+            flagpool.enable()(step)()
+        torch.cuda.synchronize()
+    finally:
+        compiled.wait()
+    with gpu:
+        stock, ours, speed_up = timing.paired(step, step, 11, flagpool.enable)
+        assert flagpool.report()
+        assert not any(calls.handed_back for calls in flagpool.report().values())
+        row = {
+            "Inductor ms": round(stock * 1e3, 2),
+            "flagpool ms": round(ours * 1e3, 2),
+            "speed-up": round(speed_up, 3),
+        }
+        if mode == "default":  # a CUDA graph keeps its memory between steps
+            row |= {
+                "Inductor MB": models.peak_megabytes(step),
+                "flagpool MB": models.peak_megabytes(flagpool.enable()(step)),
+            }
+    return {"table": "compiled", "program": name, "mode": mode, **row}
+
+
+def test_compiled(record):
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(2 * len(PROGRAMS), context) as pool:
+        list(
+            pool.map(
+                _fill_the_caches,
+                *zip(*((*program, is_on) for program in PROGRAMS for is_on in (False, True)), strict=True),
+            )
+        )
+    with context.Manager() as manager, ProcessPoolExecutor(len(PROGRAMS), context) as pool:
+        compiled, gpu = manager.Barrier(len(PROGRAMS)), manager.Lock()
+        for row in pool.map(_timed, *zip(*((*program, compiled, gpu) for program in PROGRAMS), strict=True)):
+            record(row)

@@ -1,0 +1,204 @@
+"""Times the planner's candidates, and says what its choices cost: the regret, or chosen time over best time.
+
+python -m benchmark.tune --sets field,sweep:7:100 ROWS   # on a GPU: compiles, times, stores and scores
+python -m benchmark.tune --score ROWS...                 # with no GPU: scores today's planner on stored rows
+python -m benchmark.tune --fit ROWS...                   # with no GPU: prints new prices for the estimate
+"""
+
+import argparse
+import functools
+import gzip
+import json
+import math
+import multiprocessing
+import zlib
+from concurrent.futures import ProcessPoolExecutor
+from statistics import geometric_mean
+from typing import NamedTuple
+
+import torch
+
+from benchmark import summary, timing, workloads
+from flagpool._lowering.schedule import AxisSchedule, Schedule
+from flagpool._lowering.tiling import Tiling
+from flagpool._ops.contract import describe
+from flagpool._runtime.build import build
+from flagpool._runtime.executable import Executable, hardware
+from flagpool._schedule import choose, estimate
+from flagpool._schedule.device import Device
+from flagpool._schedule.plan import assembled
+
+
+class Score(NamedTuple):
+    call: str
+    strategy: str
+    regret: float
+    is_exact: bool  # today's very choice was timed; otherwise it is the best estimate among those that were
+
+
+def read(path):
+    with gzip.open(path, "rt") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def stored(passes):
+    """A pass as a digest of its problem, and its schedule."""
+    return [[zlib.crc32(repr(each.problem).encode()), *json.loads(json.dumps(each.schedule))] for each in passes]
+
+
+def _problem(workload, direction):
+    return describe(workload.call(direction))[0]
+
+
+def _plans(device, within, job):
+    """Those of every candidate whose estimate is within so many times the best."""
+    problem = _problem(*job)
+    found = choose.candidates(problem, device)
+    near = [candidate for candidate in found if candidate.seconds <= within * found[0].seconds]
+    return [(candidate, assembled(problem, candidate.passes, device)) for candidate in near]
+
+
+def _compile(target, kernel):
+    build(kernel, target)
+
+
+def measure(sets, within, path):
+    device, target = hardware(torch.device("cuda:0"))
+    jobs = [(workload, direction) for workload in workloads.load(sets=sets) for direction in workload.directions]
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        offers = list(pool.map(functools.partial(_plans, device, within), jobs, chunksize=8))
+        kernels = {step.launch.kernel for offer in offers for _, plan in offer for step in plan.steps}
+        print(f"{len(jobs)} calls have {sum(map(len, offers))} candidates and {len(kernels)} kernels", flush=True)
+        list(pool.map(functools.partial(_compile, target), kernels, chunksize=4))
+    with gzip.open(path, "wt") as file:
+        for (workload, direction), offer in zip(jobs, offers, strict=True):
+            times = _times(workload, direction, [plan for _, plan in offer])
+            timings = [
+                [us, candidate.strategy, stored(candidate.passes)]
+                for us, (candidate, _) in zip(times, offer, strict=True)
+            ]
+            row = {"workload": workload.name, "direction": direction, "device": device, "commit": summary.commit()}
+            print(json.dumps({**row, "timings": timings}), file=file, flush=True)
+
+
+def _times(workload, direction, plans):
+    """In microseconds. Every candidate must agree with the first."""
+
+    def loaded(plan, call):
+        executable = Executable(plan, describe(call)[1])
+        executable.load(waits=True)
+        return executable
+
+    x, call, forward = workload.input(), workload.call(direction), workload.call("forward")
+    operands = [x]
+    if direction == "backward":  # the winners must be genuine
+        problem, device = _problem(workload, "forward"), hardware(x.device)[0]
+        operands = _listed(loaded(assembled(problem, choose.choose(problem, device).passes, device), forward)(x))
+    copies = [[each.clone() for each in operands] for _ in range(min(timing.copies(workload.bytes_moved()), 12))]
+    outs = [_listed(loaded(plans[0], call)(*each)) for each in copies]
+    expected, times = outs[0][0].clone(), []
+    for executable in (loaded(plan, call) for plan in plans):
+        launches = [functools.partial(executable, *each, outs=out) for each, out in zip(copies, outs, strict=True)]
+        outs[0][0].fill_(math.nan)
+        times.append(round(timing.queued(launches, len(executable.plan.steps)) * 1e6, 2))
+        error = (outs[0][0] - expected).abs().max() / expected.abs().max()
+        assert error <= 2 * max(torch.finfo(x.dtype).eps, 1e-5), (
+            f"{workload.name} {direction}: {executable.plan.passes}"
+        )
+    return times
+
+
+def _listed(results):
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+def _restored(row):
+    """The problem, its device, and each timing whose passes today's planner still knows, with their work."""
+    problem, device = _problem(workloads.named(row["workload"]), row["direction"]), Device(*row["device"])
+    parts = {problem, *(each for _, problems in choose.series(problem, device) for each in problems)}
+    passes = [each for part in parts for candidate in choose.launches(part, device) for each in candidate.passes]
+    problems = {zlib.crc32(repr(each).encode()): each for each in {each.problem for each in passes}}
+    timings = []
+    for us, strategy, listed in row["timings"]:
+        if all(digest in problems for digest, *_ in listed):
+            schedules = [
+                (problems[digest], Schedule(tuple(AxisSchedule(*along) for along in axes), *rest))
+                for digest, axes, *rest in listed
+            ]
+            timings.append((us, strategy, listed, [estimate.count(Tiling(*each), device) for each in schedules]))
+    return problem, device, timings
+
+
+def scored(rows):
+    for row in rows:
+        problem, device, timings = _restored(row)
+        chosen = stored(choose.choose(problem, device).passes)
+        if timings:
+            us, strategy, listed, _ = min(
+                timings, key=lambda timed: (timed[2] != chosen, _estimated(timed[3], device, estimate.PRICES))
+            )
+            best = min(us for us, *_ in row["timings"])
+            yield Score(f"{row['workload']}, {row['direction']}", strategy, us / best, listed == chosen)
+
+
+def _estimated(works, device, prices):
+    return sum(estimate.seconds(work, device, prices) for work in works)
+
+
+def regret_table(scores):
+    groups = {
+        strategy: [each for each in scores if each.strategy == strategy]
+        for strategy in {each.strategy for each in scores}
+    }
+    lines = []
+    for strategy, members in {**groups, "all": scores}.items():
+        worst, regret = max(members, key=lambda each: each.regret), geometric_mean(each.regret for each in members)
+        line = {
+            "chosen strategy": strategy,
+            "calls": len(members),
+            "choice not timed": sum(not each.is_exact for each in members),
+        }
+        lines.append({**line, "regret": round(regret, 3), "worst": f"{worst.regret:.2f} ({worst.call})"})
+    return summary.table(sorted(lines, key=lambda line: (line["chosen strategy"] == "all", -line["regret"])))
+
+
+def fitted(rows):
+    """The prices whose estimates best tell the candidates of one call apart, and to a lesser degree, its time."""
+    import numpy
+    from scipy.optimize import least_squares
+
+    calls = [(device, timings) for _, device, timings in map(_restored, rows) if timings]
+    start = numpy.log([*estimate.PRICES.instructions, *estimate.PRICES[1:]])
+
+    def prices(logarithms):
+        values, count = [float(f"{value:.9g}") for value in numpy.exp(logarithms)], len(estimate.Instructions._fields)
+        return estimate.Prices(estimate.Instructions(*values[:count]), *values[count:])
+
+    def residuals(logarithms):
+        found, trial = [0.3 * (logarithms - start)], prices(logarithms)  # a price that no row bears on stays as it is
+        for device, timings in calls:
+            errors = numpy.log([_estimated(works, device, trial) * 1e6 / us for us, _, _, works in timings])
+            found.append(errors - 0.7 * errors.mean())
+        return numpy.concatenate(found)
+
+    return prices(least_squares(residuals, start, loss="soft_l1", f_scale=0.1, diff_step=1e-4, max_nfev=20).x)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", default=["result-candidates.jsonl.gz"], help="gzipped JSON lines")
+    parser.add_argument("--sets", default="field,sweep", help="as for the benchmark")
+    parser.add_argument("--within", type=float, default=math.inf, help="skip estimates over so many times the best")
+    parser.add_argument("--score", action="store_true")
+    parser.add_argument("--fit", action="store_true")
+    options = parser.parse_args()
+    if not (options.score or options.fit):
+        if not torch.cuda.is_available():
+            parser.error("timing needs a GPU; --score and --fit do not")
+        measure(options.sets.split(","), options.within, options.rows[0])
+    rows = [row for path in options.rows for row in read(path)]
+    print(fitted(rows) if options.fit else regret_table(list(scored(rows))))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""What a plan assumes of a tensor, and the strides that ATen gives its results."""
+
+from typing import NamedTuple
+
+import torch
+
+from flagpool._ops.operators import Operator
+from flagpool._problem import operands
+from flagpool._problem.strides import dense_strides, suggests_channels_last
+
+FLOATS = {
+    torch.float16: operands.FP16,
+    torch.bfloat16: operands.BF16,
+    torch.float32: operands.FP32,
+    torch.float64: operands.FP64,
+}
+MASKS = {
+    torch.bool: operands.U8,
+    torch.uint8: operands.U8,
+    torch.int8: operands.I8,
+    torch.int16: operands.I16,
+    torch.int32: operands.I32,
+    torch.int64: operands.I64,
+}
+TYPES = {**FLOATS, **MASKS, torch.uint16: operands.U16}
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    aligned: bool = True
+
+
+def innermost_channels(operator: Operator, image: Layout, keep_layout: bool) -> int | None:
+    """The dimension of the channels, if the results are channels-last."""
+    shape, strides = image.shape, image.strides
+    if operator.form == "mean":
+        keeps = keep_layout or not operator.backward
+    else:
+        keeps = keep_layout or operator.dims == 2 or (operator.is_max and not operator.adaptive)
+    if not keeps:
+        return None
+    if operator.name == "_adaptive_avg_pool2d_backward" and image.device.type == "cuda" and _is_dense(image, None):
+        return None  # where both formats fit, this one CUDA kernel gives sizes of 1 their contiguous strides
+    if len(shape) == operator.dims + 2:
+        return 1 if suggests_channels_last(shape, strides) else None
+    # Of the unbatched calls only the forward of max_pool3d keeps its channels innermost, and only for a dense input.
+    if operator.family != "max_pool3d" or len(shape) != 4 or (operator.backward and not keep_layout):
+        return None
+    return 0 if _is_dense(image, 0) and not _is_dense(image, None) else None
+
+
+def layout_name(layout: Layout) -> str:
+    if _is_dense(layout, None):
+        return "contiguous"
+    return "channels-last" if _is_dense(layout, 1) else f"strides {'x'.join(map(str, layout.strides))}"
+
+
+def _is_dense(layout: Layout, channels: int | None) -> bool:
+    dense = dense_strides(layout.shape, channels)
+    return all(size == 1 or a == b for size, a, b in zip(layout.shape, layout.strides, dense, strict=True))

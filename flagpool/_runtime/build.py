@@ -1,0 +1,55 @@
+"""Has Triton compile a kernel. It needs no GPU and no torch, so that other processes can do it cheaply."""
+
+import dataclasses
+import importlib
+from typing import Any, NamedTuple
+
+from flagpool._lowering.lower import Kernel
+from flagpool._problem.operands import VECTOR_BYTES
+
+_MODULES = {"gather": "gather", "redo": "gather", "walk": "walk", "scatter": "scatter", "fill": "scatter"}
+_POINTERS = ("src", "dst", "src_winners", "dst_winners", "flag")
+
+
+class Target(NamedTuple):
+    backend: str  # cuda or hip
+    arch: int | str
+    warp_size: int
+
+
+class NotCached(Exception):
+    pass
+
+
+def function(kernel: Kernel) -> Any:
+    name = kernel.spec.kernel
+    return getattr(importlib.import_module(f"flagpool._kernels.{_MODULES[name]}"), name)
+
+
+def build(kernel: Kernel, target: Target, only_if_cached: bool = False) -> Any:
+    """Calling the kernel would compile it too, but once more for each integer that is 1 or a multiple of 16."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    spec = dataclasses.replace(kernel.spec, ptx=target.backend == "cuda")
+    signature: dict[str, Any] = {}
+    hints: dict[tuple[int], list[list[Any]]] = {}
+    for i, (name, pointer) in enumerate(zip(_POINTERS, kernel.pointers, strict=True)):
+        signature[name] = "*" + (pointer.type if pointer else "i8")
+        if pointer:
+            # The second hint lets AMD's compiler use buffer instructions, as it does for a kernel that is called.
+            hints[i,] = [["tt.divisibility", VECTOR_BYTES]] * pointer.aligned
+            hints[i,] += [["tt.pointer_range", 32]] * (target.backend == "hip" and pointer.within_2_gib)
+    signature.update(scalars=("i64" if spec.wide else "i32",) * kernel.scalars, SPEC="constexpr")
+    source = triton.compiler.ASTSource(function(kernel), signature, {"SPEC": spec}, hints)
+    if only_if_cached:
+        source.make_ir = _refuse
+    # Overflow is no fault here: masked-off offsets and unsigned comparisons rely on it.
+    options = {"num_warps": spec.warps, "sanitize_overflow": False, "debug": triton.knobs.runtime.debug}
+    if mode := getattr(triton.knobs.compilation, "instrumentation_mode", ""):
+        options["instrumentation_mode"] = mode
+    return triton.compile(source, GPUTarget(*target), options)
+
+
+def _refuse(*args: Any) -> None:
+    raise NotCached

@@ -1,0 +1,42 @@
+"""What a kernel may unroll and still compile in a second or two, with its results in registers."""
+
+import math
+
+from flagpool._lowering.tiling import Tiling
+from flagpool._problem.operands import SRC
+from flagpool._problem.windows import Windows
+from flagpool._schedule.device import Device
+
+MAX_LOADS = 48
+MAX_PERIOD = 8  # positions after which a pattern of windows repeats, if it is to be compiled in
+_MAX_LENGTH = 32  # of an unrolled window along one axis
+_MAX_WORK = 25_000  # accesses times operations, because Triton's layout passes visit every such pair
+_MAX_REGISTERS = 128  # for a thread's partial results, of the 255 that it may have
+_MAX_SHARED_BYTES = 32 * 1024  # every GPU gives a program this much without being asked
+MAX_THREADS = 1024
+
+
+def can_unroll(w: Windows, irregular: bool) -> bool:
+    """An irregular pattern is worth a kernel if it soon repeats. With a handful of bins it does so only by chance."""
+    if irregular:
+        return max(w.step, w.scale) <= MAX_PERIOD <= min(w.size, w.source)
+    return w.scale <= MAX_PERIOD and w.length <= _MAX_LENGTH
+
+
+def is_affordable(t: Tiling, device: Device) -> bool:
+    problem, schedule = t.problem, t.schedule
+    threads, tile = schedule.warps * device.warp_size, schedule.rows * schedule.planes
+    loads = t.loads * (2 * t.results + schedule.axes[t.slide_axis].taps if schedule.slides else 1)
+    accesses = loads * len(problem.read) + t.results // t.store * len(problem.written)
+    cells = math.prod([len(f.cells) for f in t.footprints]) * loads // t.loads
+    per_combine = 3 * t.fields if problem.reduction.routes else 2 + 2 * t.fields if problem.reduction.selects else 1
+    operations = (
+        per_combine * (t.combines + t.results * (t.walk_taps + 3 * schedule.slides)) + 2 * cells + 5 * t.results
+    )
+    return (
+        loads <= MAX_LOADS
+        and accesses * operations <= _MAX_WORK
+        and threads <= min(tile, MAX_THREADS)
+        and tile // threads * t.results * t.fields * max(t.walk_taps, 1 + schedule.slides) <= _MAX_REGISTERS
+        and (not t.halo or tile * t.results * max(problem.itemsize(SRC), 4) <= _MAX_SHARED_BYTES)
+    )

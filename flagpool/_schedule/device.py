@@ -1,0 +1,16 @@
+from typing import NamedTuple
+
+
+class Device(NamedTuple):
+    """All that the planner knows of a GPU."""
+
+    multiprocessors: int
+    warp_size: int
+    l2_bytes: int
+
+    def share(self, threads: float) -> float:
+        """The part of the GPU that so many threads fill."""
+        return threads / (self.multiprocessors * 2048)
+
+
+H100 = Device(132, 32, 50 * 2**20)  # for planning where there is no GPU

@@ -1,0 +1,110 @@
+"""Ways to make the planner choose otherwise, since it gives every small input the one tiny kernel."""
+
+import random
+
+from flagpool._lowering.schedule import ONE_CELL, PLAIN, AxisSchedule, Schedule
+from flagpool._lowering.tiling import Tiling
+from flagpool._schedule import choose
+from flagpool._schedule.budget import is_affordable
+from flagpool._schedule.choose import Candidate, Pass
+from flagpool._schedule.device import H100
+from flagpool._schedule.validate import tiling_of
+
+
+def features(each):
+    """The branches of the kernels that a pass takes."""
+    problem, schedule, t = each.problem, each.schedule, Tiling(each.problem, each.schedule)
+    taken = {
+        schedule.kernel: True,
+        "walk": schedule.walk_length,
+        "slide": schedule.slides,
+        "sharing": schedule.shared_axis >= 0,
+        "unrolled": problem.pooled and not any(along.taps for along in schedule.axes),
+        "loop": t.loops,
+        "lanes": t.lanes > 1,
+        "row vectors": schedule.vector > 1,
+        "vector stores": t.store > 1,
+        "packed stores": t.packing()[0] > 1,
+        "repeats": schedule.planes > 1 and not schedule.neighbours,
+        "channels": schedule.neighbours,
+        "transposition": schedule.neighbours and problem.axes[schedule.plane_axis].strides.dst != 1,
+        "counts": any(axis.counts for axis in problem.axes),
+        "disorder": not problem.in_order,
+        "handed-on winners": all(problem.operands[2:4]),
+    }
+    return {each.strategy, *(name for name, is_taken in taken.items() if is_taken)}
+
+
+def preferring(*wanted):
+    """The best candidate with the most of these strategies and features. It is never the tiny one, unless wanted."""
+
+    def merit(candidate):
+        has = {candidate.strategy}.union(*map(features, candidate.passes))
+        return -len(has & set(wanted)), "tiny" in has, candidate.seconds
+
+    def chooser(problem, device):
+        device = device if device.warp_size <= 64 else H100  # the interpreter runs what a GPU would
+        found = list(choose.launches(problem, device))
+        for name, problems in choose.series(problem, device):
+            if name in wanted:
+                found.append(_joined(name, [min(choose.launches(each, device), key=merit) for each in problems]))
+        return min(found, key=merit)
+
+    return chooser
+
+
+def drawing(seed):
+    """Any legal schedule, whether or not a strategy would offer it, and half the time in passes."""
+
+    def chooser(problem, device):
+        device = device if device.warp_size <= 64 else H100  # the interpreter runs what a GPU would
+        rng = random.Random(seed)
+        series = list(choose.series(problem, device))
+        name, problems = rng.choice(series) if series and rng.random() < 0.4 else ("drawn", [problem])
+        return _joined(name, [_drawn(random.Random(rng.random()), each, device) for each in problems])
+
+    return chooser
+
+
+def _drawn(rng, problem, device):
+    if rng.random() < 0.4:
+        offered = list(choose.launches(problem, device))
+        strategy = rng.choice(sorted({candidate.strategy for candidate in offered}))
+        return rng.choice([candidate for candidate in offered if candidate.strategy == strategy])
+    while True:
+        tiling = tiling_of(problem, _any_schedule(rng, problem))
+        if not isinstance(tiling, str) and is_affordable(tiling, device) and _is_quick(tiling):
+            return Candidate(0.0, "drawn", (Pass("drawn", problem, tiling.schedule),))
+
+
+def _is_quick(t):
+    """For the interpreter, which takes its time over each program."""
+    return t.programs * t.lanes**0.5 <= 8 + max(t.problem.inputs, t.problem.outputs) / 128
+
+
+def _any_schedule(rng, problem):
+    axes, pooled = [], problem.pooled
+    for a, w in enumerate(problem.windows):
+        unrolled = AxisSchedule(min(w.scale, 16) * rng.choice([1, 1, 2, 4]))
+        looped = AxisSchedule(rng.choice([1, 1, 1, 2, 4]), rng.randint(1, 4), rng.choice([1, 1, 1, 2, 4]))
+        axes.append(
+            rng.choice(
+                [unrolled, looped]
+                if a in pooled and w.length < 40
+                else [looped]
+                if a in pooled
+                else [PLAIN] * 4 + [unrolled]
+            )
+        )
+    shared = rng.choice(pooled) if pooled and rng.random() < 0.5 else -1
+    walk_length, slides = rng.choice([(0, False), (rng.randint(1, 9), False), (0, True)]) if pooled else (0, False)
+    for a in [shared] * (shared >= 0) + list(pooled[: walk_length > 0]):
+        axes[a] = ONE_CELL
+    plane_axis = rng.randrange(-1, len(axes))
+    planes = rng.choice([2, 4, 8]) if plane_axis >= 0 else 1
+    tile = plane_axis, planes, planes > 1 and rng.random() < 0.5, rng.choice([128, 256]), 4, rng.random() < 0.3
+    return Schedule(tuple(axes), rng.choice([1, 1, 2, 4, 8]), *tile, walk_length, slides, shared)
+
+
+def _joined(name, parts):
+    return Candidate(sum(part.seconds for part in parts), name, sum((part.passes for part in parts), ()))

@@ -1,0 +1,36 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests import paths
+from tests.cases import check, specs, succeeds
+from tests.huge import check_huge
+
+
+@pytest.mark.parametrize("wide", [False, True], ids=["32-bit", "64-bit"])
+@pytest.mark.parametrize("name", paths.CASES)
+def test_path(name, wide):
+    plans = check(replace(paths.CASES[name], wide=wide))
+    assert {spec.wide for spec in specs(plans)} == {wide}
+    assert (len(plans[0].steps) > 1) == name.startswith("passes")
+
+
+def test_the_cases_reach_every_path():
+    assert paths.EVERY_FEATURE - paths.reached(paths.CASES.values()) == set()
+
+
+@pytest.mark.parametrize(("target", "step"), [("sm_90", 1), ("sm_80", 7), ("gfx942", 5)])
+def test_the_paths_compile_under_names_that_a_profile_can_tell_apart(target, step):
+    names = succeeds("-m", "tests.paths", "compile", target, step, TRITON_INTERPRET=None).split()
+    assert len(names) >= 2 * len(paths.CASES) // step
+    assert {"flagpool_mean_gather", "flagpool_max_gather", "flagpool_max_grad_gather"} <= set(names)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", paths.CASES)
+def test_every_path_past_two_to_the_31(name):
+    case = paths.CASES[name]
+    sample = torch.zeros(1, *case.shape[1:])
+    batch = 2**31 // max(sample.numel(), case.pool(sample)[0].numel()) + 2
+    check_huge(replace(case, shape=(batch, *case.shape[1:]), dtype="float16"))

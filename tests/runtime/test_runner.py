@@ -1,0 +1,155 @@
+"""The plan cache, and the calls that the runtime hands back."""
+
+import gc
+import sys
+from concurrent.futures import Future
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import flagpool
+from flagpool._runtime import compiler, executable, runner
+from tests.cases import DEVICE, assert_ran, instrumented, planning_only, succeeds
+from tests.choosers import preferring
+
+
+def test_calls_on_one_tensor_each_keep_their_own_plan(monkeypatch):
+    x = torch.randn(1, 2, 6, 6, 6, device=DEVICE)
+    windows = [(2,), (3,), (2, 1), (2, 2, 1), (2, 2, 1, False, False), (2, 2, 1, False, True, 1)]
+    with flagpool.enable():
+        first = [F.avg_pool3d(x, *window) for window in windows]
+        monkeypatch.delattr(runner, "describe")
+        again = [F.avg_pool3d(x, *window) for window in windows]
+    assert flagpool.report()["avg_pool3d"].ran == 2 * len(windows)
+    for window, *results in zip(windows, first, again, strict=True):
+        for result in results:
+            torch.testing.assert_close(result.cpu(), F.avg_pool3d(x.cpu().double(), *window).float())
+
+
+def test_a_declined_call_is_looked_at_once():
+    x = torch.ones(1, 2, 2, device=DEVICE)
+    with instrumented(), mock.patch.object(runner, "describe", wraps=runner.describe) as describe, flagpool.enable():
+        for _ in range(3):
+            F.avg_pool2d(x, 2, divisor_override=2**32 + 1)
+    assert (describe.call_count, flagpool.report()["avg_pool2d"].handed_back.total()) == (1, 3)
+
+
+@pytest.mark.parametrize("divisor", [-(2**31), 2**31 - 1])
+def test_the_largest_divisors(divisor):
+    with flagpool.enable():
+        result = F.avg_pool3d(torch.ones(1, 2, 4, 4, 4, device=DEVICE), 2, divisor_override=divisor)
+    assert_ran("avg_pool3d")
+    torch.testing.assert_close(result, torch.full_like(result, 8 / divisor), atol=0, rtol=1e-6)
+
+
+def test_distinct_shapes_do_not_grow_host_memory_without_bound(monkeypatch):
+    count = 1000
+    monkeypatch.setattr(runner, "MAX_PLANS", count // 50)
+    storage, blocks = torch.empty(8 * count + 8), []
+    with planning_only() as plans, flagpool.enable():
+        for i in range(count):
+            F.avg_pool3d(storage[: 8 * i + 8].view(1, i + 1, 2, 2, 2), 2)
+            plans.clear()
+            if i % (count // 5) == count // 5 - 1:
+                gc.collect()
+                blocks.append(sys.getallocatedblocks())
+    assert flagpool.report()["avg_pool3d"].ran == count
+    assert blocks[-1] - blocks[1] < count  # a plan that leaked would hold dozens
+
+
+@pytest.mark.parametrize("pool", [F.avg_pool2d, F.max_pool2d], ids=["average", "max"])
+def test_a_call_with_no_memory_for_its_buffers_is_handed_back(pool, monkeypatch):
+    def short_of_memory(shape, strides, dtype):
+        if len(shape) == 1:
+            raise torch.OutOfMemoryError
+        return torch.empty_strided(shape, strides, dtype=dtype, device=DEVICE)
+
+    def both_ways():
+        y = pool(x, 7, 1, 3)
+        return y, torch.autograd.grad(y, x, y)
+
+    monkeypatch.setattr(executable, "allocator", lambda device: short_of_memory)
+    x = torch.randn(1, 2, 9, 9, device=DEVICE, requires_grad=True)
+    with instrumented(preferring("by_axes"), guarded=False), flagpool.enable():
+        ours = both_ways()
+    assert [dict(calls.handed_back) for calls in flagpool.report().values()] == [{executable.NO_MEMORY: 1}] * 2
+    torch.testing.assert_close(ours, both_ways())
+
+
+@pytest.mark.gpu
+def test_that_happens_when_memory_is_really_short():
+    program = """
+import torch, flagpool, torch.nn.functional as F
+from flagpool._schedule.choose import overridden
+from tests.choosers import preferring
+x = torch.randn(4, 4, 128, 128, 128, device="cuda", dtype=torch.float16)
+with overridden(preferring("by_axes")), flagpool.enable():
+    F.avg_pool3d(x, 7, 1, 3)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2.5 * x.nbytes / torch.cuda.get_device_properties(0).total_memory)
+    F.avg_pool3d(x, 7, 1, 3)
+print(flagpool.report()["avg_pool3d"].ran, *flagpool.report()["avg_pool3d"].handed_back)
+"""
+    assert succeeds("-c", program) == f"1 {executable.NO_MEMORY}\n"
+
+
+@pytest.fixture
+def slow_compiler(monkeypatch):
+    """Holds every kernel back until the test lets it go."""
+    held, request = {}, compiler.request
+
+    def holding(kernel, target, device, here=False):
+        real = request(kernel, target, device, here)
+        return real if held.get("released") else held.setdefault(kernel, Future())
+
+    monkeypatch.setattr(compiler, "request", holding)
+    return held
+
+
+@pytest.mark.gpu
+def test_not_waiting_hands_calls_back_until_their_kernels_are_ready(slow_compiler):
+    x = torch.randn(2, 3, 8, 8, device="cuda", requires_grad=True)
+    with instrumented(guarded=False), flagpool.enable(wait=False):
+        early = F.max_pool2d(x, 2)
+        assert flagpool.report(reset=True)["max_pool2d_with_indices"].handed_back == {executable.COMPILING: 1}
+        assert {kernel.spec.reduction for kernel in slow_compiler} == {"max", "max_grad"}  # the backward's has started
+        slow_compiler["released"] = True
+        for future in list(compiler._state.requests.values()):
+            future.exception()
+        assert torch.equal(F.max_pool2d(x, 2), early)
+    assert_ran("max_pool2d_with_indices")
+
+
+@pytest.mark.gpu
+def test_deterministic_mode_and_graph_capture_always_wait_and_exit_never_does(tmp_path):
+    program = """
+import time, torch, flagpool, torch.nn.functional as F
+x = torch.randn(2, 8, 32, 32, 32, device="cuda")
+with flagpool.enable(wait=False):
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        F.avg_pool3d(x, 2)
+    torch.use_deterministic_algorithms(True)
+    F.avg_pool3d(x, 4)
+    torch.use_deterministic_algorithms(False)
+    for kernel in range(3, 12):
+        F.max_pool3d(x, kernel, 1)
+print([(calls.ran, calls.handed_back.total()) for calls in flagpool.report().values()])
+"""
+    assert succeeds("-W", "error", "-c", program, TRITON_CACHE_DIR=str(tmp_path)) == "[(2, 0), (0, 9)]\n"
+    assert len(list(tmp_path.glob("*/*.cubin"))) < 9
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("always:flagpool could not compile")
+def test_a_kernel_that_does_not_compile_warns_once_and_is_handed_back(monkeypatch, recwarn):
+    monkeypatch.setattr(compiler, "build", mock.Mock(side_effect=OSError("no C compiler")))
+    monkeypatch.setattr(compiler, "_state", compiler._State())
+    monkeypatch.setattr(executable, "_warned", False)
+    x = torch.randn(1, 4, 4, 4, device="cuda")
+    with instrumented(), flagpool.enable():
+        results = [F.avg_pool3d(x, kernel) for kernel in (2, 3)]
+    assert ["no C compiler" in str(warning.message) for warning in recwarn] == [True]
+    assert flagpool.report()["avg_pool3d"].handed_back == {"the kernel did not compile (OSError)": 2}
+    torch.testing.assert_close(results, [F.avg_pool3d(x, kernel) for kernel in (2, 3)])

@@ -1,0 +1,61 @@
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import flagpool
+from tests.cases import DEVICE, placed, succeeds
+
+
+def test_compare_lists_each_distinct_call_and_leaves_everything_as_it_was(deterministic):
+    steps = []
+
+    def step():
+        steps.append((torch.rand(1, device=DEVICE), random.random()))
+        x = placed(torch.randn(1, 4, 6, 6), "channels_last").requires_grad_()
+        (F.max_pool2d(x, 2).sum() + F.max_pool2d(x, 2).sum() + F.adaptive_avg_pool2d(x[..., :2], 1).sum()).backward()
+        F.avg_pool2d(x[:, :1, :2, :2].detach(), 2, divisor_override=2**32 + 1)
+
+    def state():
+        return flagpool.is_enabled(), str(flagpool.report()), torch.get_rng_state().tolist(), random.getstate()
+
+    with flagpool.enable():
+        F.avg_pool2d(torch.ones(1, 2, 2, device=DEVICE), 2)
+    before = state()
+    heading, *lines = str(flagpool.compare(step)).splitlines()
+    assert (len(steps), state()) == (1, before)
+    assert torch.equal(torch.rand(1, device=DEVICE), steps[0][0])
+    assert torch.are_deterministic_algorithms_enabled()
+
+    rows = {line.split()[0]: line.split() for line in lines}
+    assert heading.split()[:6] == ["operator", "shape", "layout", "dtype", "arguments", "count"]
+    assert rows["max_pool2d_with_indices"][1:6] == ["1x4x6x6", "channels-last", "float32", "2x2", "2"]
+    assert {"max_pool2d_with_indices_backward", "_adaptive_avg_pool2d"} <= set(rows)
+    assert " ".join(rows["avg_pool2d"]).endswith("a divisor beyond 32 bits")
+    if DEVICE == "cuda":
+        assert all(float(cell) > 0 for cell in rows["max_pool2d_with_indices"][6:9])
+        assert lines[-2].startswith("GPU time saved per step")
+        assert lines[-1].startswith("Time spent compiling")
+    else:
+        assert lines[-1].startswith("Nothing was timed")
+
+
+def test_a_step_that_raises_leaves_everything_as_it_was():
+    with pytest.raises(ZeroDivisionError):
+        flagpool.compare(lambda: F.avg_pool2d(torch.ones(1, 2, 2, device=DEVICE), 2).item() / 0)
+    assert (flagpool.is_enabled(), len(flagpool.report())) == (False, 0)
+
+
+def test_without_a_gpu_it_lists_the_calls_largest_first():
+    program = """
+import torch, flagpool, torch.nn.functional as F
+print(flagpool.compare(lambda: F.avg_pool3d(F.max_pool3d(torch.ones(1, 1, 8, 8, 8), 2), 2)), flagpool.is_enabled())
+"""
+    _, first, second, last = succeeds("-c", program, TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="").splitlines()
+    assert (first.split()[:2], second.split()[:2]) == (
+        ["max_pool3d_with_indices", "1x1x8x8x8"],
+        ["avg_pool3d", "1x1x4x4x4"],
+    )
+    assert "GPU" in last
+    assert last.endswith(" False")

@@ -1,0 +1,46 @@
+"""A call flows down the folders, and nothing imports upwards."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import flagpool
+
+PACKAGE = Path(flagpool.__file__).parent
+LAYERS = [
+    "top",
+    "_torch",
+    "_runtime",
+    "_ops",
+    "_schedule",
+    "_lowering",
+    "_kernels",
+    "_problem",
+    "_environment",
+    "_internals",
+    "_interpreter",
+]
+WITHOUT_TORCH = ("_schedule", "_lowering", "_kernels", "_problem", "_interpreter")
+
+
+def layer(name):
+    return LAYERS.index(name) if name in LAYERS else 0
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("name", LAYERS[1:])
+def test_imports_only_go_down(name):
+    paths = [*PACKAGE.glob(f"{name}/**/*.py"), *PACKAGE.glob(f"{name}.py")]
+    assert paths
+    for path in paths:
+        for package, *inside in imports(path):
+            assert package != "flagpool" or layer(inside[0]) >= layer(name), f"{path} imports {inside}"
+            assert package != "torch" or name not in WITHOUT_TORCH, path
