@@ -71,10 +71,10 @@ def gathered(
     if SPEC.loops:
         while iteration < iterations:
             moved = _advanced(origins, iteration, scalars, SPEC)
-            part = extended(part, iteration == 0, tensors, positions, moved, limits, scalars, SPEC)
+            part = extended(part, iteration - 1, tensors, positions, moved, limits, scalars, SPEC)
             iteration += 1
     else:
-        part = extended(part, iteration == 0, tensors, positions, origins, limits, scalars, SPEC)
+        part = extended(part, iteration - 1, tensors, positions, origins, limits, scalars, SPEC)
     return part
 
 
@@ -102,7 +102,7 @@ def _slid(tensors: tl.tuple, origins: tl.tuple, limits: tl.tuple, scalars: tl.tu
     BLOCK: tl.constexpr = SPEC.axes[A].block
     values = fetch(scalars, static(SPEC.axes[A].windows), SPEC.wide)
     start, length = origins[A], values[3] - values[2]
-    never = start < start
+    real = length * 0  # as the end of a part that holds a real cell
 
     heads, tails = [], []
     for i in tl.static_range(BLOCK):
@@ -115,15 +115,15 @@ def _slid(tensors: tl.tuple, origins: tl.tuple, limits: tl.tuple, scalars: tl.tu
     while done < length:
         for i in tl.static_range(static(SPEC.axes[A].span)):
             more = read(tensors, replaced(origins, A, start + done + i), inside, scalars, SPEC)
-            middle = combined(middle, more, start + done + i <= 0, SPEC.in_order, SPEC)
+            middle = combined(middle, more, start + done + i - 1, SPEC.in_order, SPEC)
         done += SPEC.axes[A].span
 
     suffixes = [middle]
     for i in tl.static_range(BLOCK - 2, -1, -1):
-        suffixes = [combined(heads[i], suffixes[0], start + i < 0, SPEC.in_order, SPEC)] + suffixes
+        suffixes = [combined(heads[i], suffixes[0], start + i, SPEC.in_order, SPEC)] + suffixes
     part, prefix = suffixes[0], tails[0]
     for i in tl.static_range(1, BLOCK):
         if i > 1:
-            prefix = combined(prefix, tails[i - 1], never, SPEC.in_order, SPEC)
-        part += combined(suffixes[i], prefix, never, SPEC.in_order, SPEC)
+            prefix = combined(prefix, tails[i - 1], real, SPEC.in_order, SPEC)
+        part += combined(suffixes[i], prefix, real, SPEC.in_order, SPEC)
     return part

@@ -3,6 +3,7 @@
 import triton.language as tl
 
 from flagpool._kernels.indexing import device_function, dot, every, fetch, locate, masks, spread_over, static
+from flagpool._kernels.ptx import opaque
 
 
 @device_function
@@ -19,7 +20,7 @@ def load(
     stride, cells = strides[len(strides) - 1], []
     for i in tl.static_range(len(inside)):
         pointer = corner + down[i // len(across)] + across[i % len(across)]
-        cells += _load_vector(pointer, stride, inside[i], OUTSIDE, SPEC.widths[i % len(across)], WINNERS)
+        cells += _load_vector(pointer, stride, inside[i], OUTSIDE, SPEC.widths[i % len(across)], WINNERS, SPEC.ptx)
     return cells
 
 
@@ -46,11 +47,14 @@ def _load_vector(
     OUTSIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     WINNERS: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> tl.tuple:
     if WIDTH > 1:
         pointer, mask = pointer[:, :, None] + tl.arange(0, WIDTH) * stride, mask[:, :, None]
     vector = tl.load(pointer, mask=mask, other=OUTSIDE)
     vector = as_index(vector, stride) if WINNERS else _widened(vector)
+    if vector.dtype.is_int():
+        vector = opaque(vector, PTX)
     return _split(vector, WIDTH) if WIDTH > 1 else [vector]
 
 

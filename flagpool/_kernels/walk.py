@@ -4,7 +4,7 @@ import triton.language as tl
 
 from flagpool._kernels.gather import first_block
 from flagpool._kernels.indexing import bounds, device_function, divide, fetch, kernel, locate, replaced, static, window
-from flagpool._kernels.reductions.dispatch import combined, finish, read, void
+from flagpool._kernels.reductions.dispatch import combined, extended, finish, read, void
 
 
 @kernel
@@ -19,8 +19,8 @@ def walk(
 ) -> None:
     """Each thread walks its block down a stretch of depths, and reads each depth once.
 
-    It keeps the partial results of the newest depth, of the newest two, and so on. A running sum would carry a NaN
-    beyond its own windows.
+    It keeps the partial results of the newest depth, of the newest two, and so on: a running sum would carry a NaN
+    beyond its own windows. Gradients that are routed go the other way, to all the positions that are not yet complete.
     """
     DEPTH: tl.constexpr = SPEC.walk_axis
     tensors = (src, dst, src_winners, dst_winners, flag)
@@ -32,20 +32,31 @@ def walk(
     origins, limits = bounds(positions, threads * 0, scalars, SPEC)
     source = fetch(scalars, static(SPEC.axes[DEPTH].windows), SPEC.wide)[0]
 
-    kept = void(src, SPEC) * static(SPEC.walk_taps)
+    TILES: tl.constexpr = SPEC.results * SPEC.fields
+    ROUTES: tl.constexpr = SPEC.reduction == "max_grad"
+    kept = void(src, SPEC) * static(1 if ROUTES else SPEC.walk_taps)
     position = stretch * walk_length
     end = tl.minimum(position + walk_length, fetch(scalars, static(SPEC.sizes), SPEC.wide)[DEPTH])
     start, stop = _depths(position, scalars, SPEC)
     depth = tl.maximum(start, 0)
     # Were the loops nested the other way round, the compiler would copy all that is kept at every step.
     while position < end:
-        newest = void(src, SPEC)
-        if depth < source:
-            newest = read(tensors, replaced(origins, DEPTH, depth), limits, scalars, SPEC)
-        kept = _pushed(kept, newest, depth == 0, SPEC)
+        cells = replaced(origins, DEPTH, depth)
+        if ROUTES:
+            kept = kept[TILES:] + void(src, SPEC)[:TILES]
+            if depth < source:
+                oldest = replaced(positions, DEPTH, position + depth + 1 - stop)
+                kept = extended(kept, depth, tensors, oldest, cells, limits, scalars, SPEC)
+        else:
+            newest = void(src, SPEC)
+            if depth < source:
+                newest = read(tensors, cells, limits, scalars, SPEC)
+            kept = newest + combined(
+                kept[: len(kept) - TILES], newest * static(SPEC.walk_taps - 1), depth - 1, SPEC.in_order, SPEC
+            )
         depth += 1
         while (stop <= depth) & (position < end):
-            part = _latest(kept, stop - start, SPEC)
+            part = kept[:TILES] if ROUTES else _latest(kept, stop - start, SPEC)
             finish(part, tensors, first, position, replaced(positions, DEPTH, position), origins, limits, scalars, SPEC)
             position += 1
             start, stop = _depths(position, scalars, SPEC)
@@ -59,14 +70,6 @@ def _depths(position: tl.tensor, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tu
     else:
         depths = window(position, scalars, static(SPEC.axes[SPEC.walk_axis].windows), 1, SPEC.wide)
     return depths
-
-
-@device_function
-def _pushed(kept: tl.tuple, newest: tl.tuple, is_first: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
-    older = []
-    for i in tl.static_range(len(kept) - len(newest)):
-        older += [kept[i]]
-    return newest + combined(older, newest * static(SPEC.walk_taps - 1), is_first, SPEC.in_order, SPEC)
 
 
 @device_function

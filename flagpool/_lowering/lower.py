@@ -201,7 +201,7 @@ class _Lowering:
     def _winner_tables(self, a: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """For the side of the forward's input, and for that of its output."""
         axis, f, routes = self.problem.axes[a], self.tiling.footprints[a], self.problem.reduction.routes
-        block = tuple(range(self.schedule.axes[a].block))
+        block = tuple(range(len(f.windows) if routes else self.schedule.axes[a].block))
         inputs, outputs = (block, f.cells) if routes else (f.cells, block)
         if not axis.relative or not self._index_stride(a):
             return inputs, (0,) * len(outputs)

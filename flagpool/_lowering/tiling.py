@@ -4,7 +4,7 @@ import functools
 import math
 
 from flagpool._lowering.footprint import footprint
-from flagpool._lowering.schedule import ONE_CELL, Schedule
+from flagpool._lowering.schedule import ONE_CELL, AxisSchedule, Schedule
 from flagpool._problem.operands import DST, DST_WINNERS, FLAG, VECTOR_BYTES
 from flagpool._problem.problem import Problem
 from flagpool._problem.windows import ceil_div
@@ -24,7 +24,8 @@ class Tiling:
         self.footprints, self.iterations, self.block_counts = [], [], []
         for a, (windows, axis) in enumerate(zip(self.windows, schedule.axes, strict=True)):
             reads_a_cell = a in (self.walk_axis, self.slide_axis, schedule.shared_axis)
-            f = footprint(windows, ONE_CELL if reads_a_cell else axis, schedule.vector if a == self.last else 1)
+            cell = AxisSchedule(windows.length, 1) if a == self.walk_axis and problem.reduction.routes else ONE_CELL
+            f = footprint(windows, cell if reads_a_cell else axis, schedule.vector if a == self.last else 1)
             self.footprints.append(f)
             self.iterations.append(ceil_div(windows.extent(axis.block), f.span) if f.span and not reads_a_cell else 1)
             self.block_counts.append(self._block_count(a))

@@ -5,13 +5,13 @@ import math
 from flagpool._lowering.tiling import Tiling
 from flagpool._problem.operands import SRC
 from flagpool._problem.windows import Windows
-from flagpool._schedule.device import Device
+from flagpool._schedule.device import REGISTER_FILE, Device
 
 MAX_LOADS = 48
 MAX_PERIOD = 8  # positions after which a pattern of windows repeats, if it is to be compiled in
 _MAX_LENGTH = 32  # of an unrolled window along one axis
 _MAX_WORK = 25_000  # accesses times operations, because Triton's layout passes visit every such pair
-_MAX_REGISTERS = 128  # for a thread's partial results, of the 255 that it may have
+_MAX_REGISTERS = 80  # for a thread's partial results. Beyond this, or twice as many cells, the compiler spills
 _MAX_SHARED_BYTES = 32 * 1024  # every GPU gives a program this much without being asked
 MAX_THREADS = 1024
 
@@ -31,12 +31,17 @@ def is_affordable(t: Tiling, device: Device) -> bool:
     cells = math.prod([len(f.cells) for f in t.footprints]) * loads // t.loads
     per_combine = 3 * t.fields if problem.reduction.routes else 2 + 2 * t.fields if problem.reduction.selects else 1
     operations = (
-        per_combine * (t.combines + t.results * (t.walk_taps + 3 * schedule.slides)) + 2 * cells + 5 * t.results
+        per_combine * (t.combines + t.results * (t.walk_taps * (not problem.reduction.routes) + 3 * schedule.slides))
+        + 2 * cells
+        + 5 * t.results
     )
+    copies, registers = tile // threads, min(_MAX_REGISTERS, REGISTER_FILE // threads // 2)
+    kept = copies * t.results * t.fields * max(t.walk_taps, 1 + schedule.slides, 2 * bool(t.halo))
     return (
         loads <= MAX_LOADS
         and accesses * operations <= _MAX_WORK
         and threads <= min(tile, MAX_THREADS)
-        and tile // threads * t.results * t.fields * max(t.walk_taps, 1 + schedule.slides) <= _MAX_REGISTERS
+        and kept <= registers
+        and (copies == 1 or copies * cells * len(problem.read) <= 2 * registers)
         and (not t.halo or tile * t.results * max(problem.itemsize(SRC), 4) <= _MAX_SHARED_BYTES)
     )

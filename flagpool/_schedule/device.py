@@ -1,5 +1,7 @@
 from typing import NamedTuple
 
+REGISTER_FILE, RESIDENT_THREADS = 65536, 2048  # of a multiprocessor, on every GPU that we know
+
 
 class Device(NamedTuple):
     """All that the planner knows of a GPU."""
@@ -10,7 +12,7 @@ class Device(NamedTuple):
 
     def share(self, threads: float) -> float:
         """The part of the GPU that so many threads fill."""
-        return threads / (self.multiprocessors * 2048)
+        return threads / (self.multiprocessors * RESIDENT_THREADS)
 
 
 H100 = Device(132, 32, 50 * 2**20)  # for planning where there is no GPU

@@ -5,15 +5,17 @@ the wait of threads that are too few to hide it. The prices are fitted by `pytho
 """
 
 import math
+import operator
 from typing import NamedTuple
 
 from flagpool._lowering.tiling import Tiling
 from flagpool._problem.operands import DST, SRC
 from flagpool._problem.windows import ceil_div
-from flagpool._schedule.device import Device
+from flagpool._schedule.device import REGISTER_FILE, RESIDENT_THREADS, Device
 
 _SECTOR, _LINE = 32, 128  # the bytes that a cache fetches at once, and that it looks up at once
-_REGISTER_FILE, _RESIDENT_THREADS = 65536, 2048  # of a multiprocessor
+
+_Spread = list[tuple[int, float, float]]
 
 
 class Instructions(NamedTuple):
@@ -22,6 +24,7 @@ class Instructions(NamedTuple):
     axes: float  # finding a block's position
     windows: float  # finding a window at run time
     iterations: float
+    steps: float  # of a walk
     rows: float  # the address of a row of loads or stores
     accesses: float
     cells: float  # widening one
@@ -45,10 +48,14 @@ class Work(NamedTuple):
     cached_bytes: float  # of those, the scratch that fits in L2
     loaded_sectors: float  # from L2
     stored_sectors: float  # to L2
+    partial_sectors: float  # of those, the ones that a store leaves part of,
+    abandoned_sectors: float  # and that its program does not fill at once, so that L2 reads the rest from memory
     scattered: float  # stores that each have a sector to themselves
     lines: float  # looked up in L1
     shared_words: float
-    waits: float  # for memory, one after the other
+    waits: float  # for a cache, one after the other,
+    long_waits: float  # and for memory
+    loads: float
     barriers: float
     loaded_registers: float
     kept_registers: float
@@ -66,12 +73,16 @@ class Prices(NamedTuple):
     cached_share: float
     loaded_sector: float
     stored_sector: float
+    partial_sector: float
+    abandoned_sector: float
     scattered: float
     line: float
     shared_word: float
     program: float
     start: float
     wait: float
+    long_wait: float
+    load: float
     barrier: float
     serial: float  # an instruction of a warp that has the multiprocessor to itself
     registers: float
@@ -82,22 +93,22 @@ class Prices(NamedTuple):
 
 ISSUE = 0.14  # nanoseconds for a warp's instruction: four a cycle
 PRICES = Prices(
-    Instructions(axes=8, windows=10, iterations=6, rows=3, accesses=2.5, cells=1, sums=1, maxima=5, winners=2, routings=2.5, leftovers=3, counts=6, results=3, exchanges=2, shuffles=3),
-    launch=1700, read_byte=0.043, written_byte=0.043, cached_share=0.3, loaded_sector=0.75, stored_sector=1.0, scattered=2, line=0.55, shared_word=0.55, program=50, start=300, wait=500, barrier=40, serial=1.5, registers=20, loaded_register=0.8, kept_register=1.0, overlap=3,
+    Instructions(axes=2.5, windows=22, iterations=3.7, steps=38, rows=2, accesses=2.5, cells=0.98, sums=0.76, maxima=5.8, winners=1.8, routings=1.5, leftovers=2.1, counts=4.5, results=1.2, exchanges=1.3, shuffles=3.3),
+    launch=2400, read_byte=0.0458, written_byte=0.0375, cached_share=0.49, loaded_sector=0.18, stored_sector=0.7, partial_sector=0.63, abandoned_sector=2.8, scattered=2.2, line=0.29, shared_word=0.52, program=9.4, start=100, wait=250, long_wait=140, load=3.6, barrier=38, serial=2, registers=14, loaded_register=0.35, kept_register=2.1, overlap=2.3,
 )  # fmt: skip
 
 
 def seconds(work: Work, device: Device, prices: Prices = PRICES) -> float:
     p, units = prices, device.multiprocessors
     programs = ceil_div(work.programs, units)  # of the busiest multiprocessor
-    instructions = sum(map(float.__mul__, map(float, work.instructions), map(float, p.instructions)))
+    instructions = sum(map(operator.mul, work.instructions, p.instructions))
     registers = p.registers + p.loaded_register * work.loaded_registers + p.kept_register * work.kept_registers
-    resident = min(_REGISTER_FILE / min(registers, 255), _RESIDENT_THREADS) / (work.warps * device.warp_size)
-    lifetime = p.start + p.wait * work.waits + p.barrier * work.barriers + p.serial * instructions
+    resident = min(REGISTER_FILE / min(registers, 255), RESIDENT_THREADS) / (work.warps * device.warp_size)
+    lifetime = p.start + p.wait * work.waits + p.long_wait * work.long_waits + p.load * work.loads + p.barrier * work.barriers + p.serial * instructions
     moved = p.read_byte * (work.read_bytes - p.cached_share * work.cached_bytes) + p.written_byte * work.written_bytes
     times = (
-        (moved + p.scattered * work.scattered) / units,
-        (p.loaded_sector * work.loaded_sectors + p.stored_sector * work.stored_sectors) / units,
+        (moved + p.scattered * work.scattered + p.abandoned_sector * work.abandoned_sectors) / units,
+        (p.loaded_sector * work.loaded_sectors + p.stored_sector * work.stored_sectors + p.partial_sector * work.partial_sectors) / units,
         programs * work.warps * (p.line * work.lines + p.shared_word * work.shared_words),
         programs * (work.warps * ISSUE * instructions + p.program),
         max(programs / max(resident, 1), 1) * lifetime,
@@ -117,7 +128,7 @@ def count(t: Tiling, device: Device) -> Work:
     read, written = (sum(map(problem.nbytes, roles)) for roles in (problem.read, problem.written))
     if schedule.kernel == "fill":
         nothing = Instructions._make([0] * len(Instructions._fields))
-        return Work(nothing, 0, written, 0, 0, written / _SECTOR, 0, 0, 0, 0, 0, 0, 0, programs, schedule.warps)
+        return Work(nothing, 0, written, 0, 0, written / _SECTOR, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, programs, schedule.warps)
 
     copies = schedule.rows * schedule.planes / (schedule.warps * warp)  # of the block, in one thread
     vector = min(t.plane_vector(SRC), copies)  # channels in one load
@@ -143,6 +154,7 @@ def count(t: Tiling, device: Device) -> Work:
         axes=places * len(t.axes) * (1 + (pack > 1 or transposes or t.lanes > 1) + 3 * (schedule.kernel == "scatter")),
         windows=places * (looped + steps * (schedule.walk_length > 0)),
         iterations=iterations * looped * t.loops,
+        steps=iterations * (schedule.walk_length > 0),
         rows=loads / len(t.footprints[-1].loads) * len(problem.read) + stores * len(problem.written),
         accesses=loads * len(problem.read) + stores * len(problem.written),
         cells=iterations * cells * copies * ((problem.itemsize(SRC) < 4) + 2 * (len(problem.read) - 1)),
@@ -157,34 +169,40 @@ def count(t: Tiling, device: Device) -> Work:
         shuffles=copies * t.results * math.log2(t.lanes) * (3 if reduction.selects else 1),
     )
 
-    def touched(role: int, width: float, spread: list[tuple[int, float, float]], granule: int) -> float:
+    def touched(role: int, width: float, spread: _Spread, granule: int, alignment: int = 0) -> float:
         size, strides = problem.itemsize(role), [axis.strides[role] for axis in problem.axes]
-        return _granules(width * size, [(strides[a] * size * cells, n) for a, cells, n in spread], granule)
+        run, runs = _runs(width * size, [(strides[a] * size * cells, n) for a, cells, n in spread], granule)
+        return runs * (1 + max(run - min(math.gcd(alignment * size, round(run)) if alignment else width * size, granule), 0) / granule)
 
     loading = _spread(t, warp, vector if schedule.neighbours else 0, loads=True)
-    storing = _spread(t, warp / t.lanes, 0 if transposes or not schedule.neighbours else vector, loads=False)
+    storing = _spread(t, min(warp * pack / t.lanes, t.program_blocks if transposes else 1024), 0 if transposes or not schedule.neighbours else vector, loads=False)
     width = vector * cells / t.loads
     stored = t.store * (1 if transposes else vector)
+    alignment, filled = _stored_runs(t)
+    store_lines = stores * sum([touched(role, stored, storing, _LINE, alignment) for role in problem.written])
+    per_store = stored * math.prod([n for _, _, n in storing])
+    sectors = problem.outputs / per_store * sum([touched(role, stored, storing, _SECTOR, alignment) for role in problem.written])
+    abandoned = problem.outputs / filled * sum([filled * problem.itemsize(r) % _SECTOR > 0 or alignment * problem.itemsize(r) % _SECTOR > 0 for r in problem.written])
     if schedule.kernel == "scatter":
-        store_lines = store_sectors = float(warp)
-    else:
-        store_lines = (
-            pack * stores * sum([touched(role, stored, storing, _LINE) for role in problem.written]) / pack**0.5
-        )
-        store_sectors = sum([touched(role, stored, storing, _SECTOR) for role in problem.written]) * pack * stores
+        store_lines, sectors, abandoned, written = warp, problem.inputs, 0, 0
     region = _region(t)
+    read *= math.prod([min(w.taps * w.scale / w.step, 1) for w in t.windows[:-1]])  # strides may skip rows
     scratch = sum([min(problem.nbytes(r), device.l2_bytes / 2) for r in problem.read if problem.operand(r).scratch])
     return Work(
         instructions,
         read_bytes=read,
-        written_bytes=0 if schedule.kernel == "scatter" else written,
-        cached_bytes=scratch,
+        written_bytes=written,
+        cached_bytes=min(scratch, read),
         loaded_sectors=programs * sum([touched(role, 1, region, _SECTOR) for role in problem.read]),
-        stored_sectors=programs * schedule.warps * store_sectors,
-        scattered=min(problem.inputs, written / _SECTOR) * (schedule.kernel == "scatter"),
+        stored_sectors=sectors,
+        partial_sectors=max(sectors - written / _SECTOR, 0),
+        abandoned_sectors=abandoned,
+        scattered=min(problem.inputs, problem.nbytes(DST) / _SECTOR) * (schedule.kernel == "scatter"),
         lines=loads * sum([touched(role, width, loading, _LINE) for role in problem.read]) + store_lines,
         shared_words=2 * trips,
         waits=waits + (schedule.kernel == "scatter"),
+        long_waits=waits * min(problem.inputs / (programs * schedule.warps * warp * iterations * cells * copies), 1),
+        loads=loads * len(problem.read),
         barriers=2 * (exchanges * min(fields, 2) + steps * (pack > 1 or transposes) + (t.lanes > 1)),
         loaded_registers=copies * cells * len(problem.read) * (2 * t.results if schedule.slides else 1),
         kept_registers=copies * t.results * fields * max(t.walk_taps, 1),
@@ -212,7 +230,7 @@ def _exchanges(t: Tiling) -> int:
     return taps.bit_length() + taps.bit_count() - 2 if t.problem.is_sum else (taps - 1).bit_length()
 
 
-def _spread(t: Tiling, threads: float, vector: float, loads: bool) -> list[tuple[int, float, float]]:
+def _spread(t: Tiling, threads: float, vector: float, loads: bool) -> _Spread:
     """Where neighbouring threads lie: along which axes, how many cells apart, and how many of them."""
     schedule, spread = t.schedule, []
     if vector:
@@ -231,7 +249,7 @@ def _spread(t: Tiling, threads: float, vector: float, loads: bool) -> list[tuple
     return spread
 
 
-def _region(t: Tiling) -> list[tuple[int, float, float]]:
+def _region(t: Tiling) -> _Spread:
     """The cells that a program reads. It gets each from L2 once, and then from L1."""
     schedule, region, threads = t.schedule, [], float(t.program_blocks)
     for a in reversed(t.axes):
@@ -245,12 +263,30 @@ def _region(t: Tiling) -> list[tuple[int, float, float]]:
     return region
 
 
-def _granules(run: float, spread: list[tuple[float, float]], granule: int) -> float:
-    """The sectors or lines that hold runs of so many bytes, repeated at some strides so many times."""
-    runs, alignment = 1.0, run
+def _stored_runs(t: Tiling) -> tuple[int, float]:
+    """In elements of dst: what the start of a warp's store is a multiple of, and how many a program fills in one go."""
+    schedule, alignment, filled, threads, dense = t.schedule, _LINE, 1.0, float(t.program_blocks), 1
+    for a in sorted(t.axes, key=lambda a: t.problem.axes[a].strides.dst):
+        size, block = t.windows[a].size, schedule.axes[a].block
+        is_tiled = a == schedule.plane_axis and schedule.neighbours and a != t.last
+        if size == 1:
+            continue
+        if a == t.walk_axis or (block > 1 and dense > 1) or is_tiled or a == schedule.shared_axis:
+            alignment = math.gcd(alignment, dense if dense > 1 else size)
+        if filled == dense and a != t.walk_axis:
+            blocks = 1 if is_tiled else min(t.block_counts[a], threads)
+            filled *= min(blocks * block * (schedule.planes if a == schedule.plane_axis and schedule.neighbours else 1), size)
+            threads /= blocks
+        dense *= size
+    return alignment, filled
+
+
+def _runs(run: float, spread: list[tuple[float, float]], granule: int) -> tuple[float, float]:
+    """Bytes that are repeated at some strides so many times, as runs with no gap of a whole granule, and their count."""
+    runs = 1.0
     for stride, times in sorted(spread):
         if stride < run + granule and runs == 1:
             run += (times - 1) * stride
         else:
             runs *= times
-    return runs * (1 + (run - min(alignment, granule)) / granule if run % granule else run / granule)
+    return run, runs

@@ -27,9 +27,9 @@ def traversals(problem: Problem, axes: Sequence[int]) -> Iterator[Schedule]:
         for along in _options(problem, first, first == axes[-1]):
             chosen[first] = along
             yield Schedule(tuple(chosen))
-        if problem.reduction.routes or not w.overlap:
+        if not w.overlap:
             continue
-        if w.slides and w.length >= _LONG:
+        if w.slides and w.length >= _LONG and not problem.reduction.routes:
             for block in (4, 8, 16):
                 chosen[first] = AxisSchedule(block, 4)
                 yield Schedule(tuple(chosen), slides=True)
@@ -61,7 +61,7 @@ def _options(problem: Problem, a: int, is_innermost: bool) -> list[AxisSchedule]
 def looped(problem: Problem, w: Windows, lanes: int = 1, vector: int = 1, most: int = SHORT) -> AxisSchedule:
     """Equal iterations. An irregular window's length changes with the input's size, so its taps come from a menu."""
     loads = ceil_div(w.taps, lanes * vector)
-    if problem.irregular and min(w.size, w.source) > 1:
+    if problem.irregular and min(w.size, w.source, problem.window_cells) > 1:
         return AxisSchedule(1, min(max(loads, 2), most), lanes)
     return AxisSchedule(1, ceil_div(loads, ceil_div(loads, 8)), lanes)
 

@@ -19,7 +19,8 @@ def chained(problem: Problem, steps: Sequence[dict[int, Windows]], kept: int) ->
     axes, final = range(len(problem.axes)), len(steps) - 1
     like_src = sorted(axes, key=lambda a: -problem.axes[a].strides.src)
     value = problem.operand(SRC).type
-    buffer = Operand(value if problem.reduction.selects or value.size > 4 else FP32, scratch=True)
+    pooling = [number for number, step in enumerate(steps) if step]  # the other steps only copy
+    by_the_output = 0 if problem.reduction.routes else final if problem.reduction.selects else pooling[-1]
     sizes = [w.source for w in problem.windows]
     src, src_winners = problem.operands[SRC], problem.operands[SRC_WINNERS]
     src_strides = [(axis.strides.src, axis.strides.src_winners) for axis in problem.axes]
@@ -30,6 +31,8 @@ def chained(problem: Problem, steps: Sequence[dict[int, Windows]], kept: int) ->
         dst, dst_winners = problem.operands[DST], problem.operands[DST_WINNERS]
         dst_strides = [(axis.strides.dst, axis.strides.dst_winners) for axis in problem.axes]
         if number < final:
+            holds_sums = not problem.reduction.selects and pooling[0] <= number < pooling[-1]
+            buffer = Operand(FP32 if holds_sums and value.size < 4 else value, scratch=True)
             dst, dst_winners = buffer, _winners_after(problem, done | set(step))
             dst_strides = [(stride, stride * bool(dst_winners)) for stride in strides_in_order(sizes, order)]
 
@@ -40,7 +43,7 @@ def chained(problem: Problem, steps: Sequence[dict[int, Windows]], kept: int) ->
             # What an axis adds to a winner or a divisor, it adds once: where it is first pooled, or if it never is,
             # on the side of the forward's output.
             is_own = a in step and (a not in done or not src_winners)
-            if is_own or (a not in problem.pooled and number == (0 if problem.reduction.routes else final)):
+            if is_own or (a not in problem.pooled and number == by_the_output):
                 part = part._replace(counts=axis.counts, index_stride=axis.index_stride, relative=axis.relative)
             parts.append(part)
         is_in_order = not (problem.reduction.selects and step and done and min(done) < max(step))
@@ -50,7 +53,7 @@ def chained(problem: Problem, steps: Sequence[dict[int, Windows]], kept: int) ->
                     problem,
                     axes=tuple(parts),
                     operands=(src, dst, src_winners, dst_winners, problem.operands[FLAG]),
-                    divisor=problem.divisor if number == final else 1,
+                    divisor=problem.divisor if number == pooling[-1] else 1,
                     in_order=is_in_order,
                 )
             )

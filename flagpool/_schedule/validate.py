@@ -49,10 +49,11 @@ def _axis_faults(problem: Problem, schedule: Schedule) -> Iterator[str]:
             yield "a block needs a position, and lanes must be a power of two"
         if not taps and (block % w.scale or lanes > 1):
             yield "an unrolled block spans whole periods of its windows, and has no lanes"
-        if taps and block > 1 and not w.shares_one_window(block) and not (schedule.slides and a == problem.pooled[0]):
-            # An offset outside its window would pass for one in the next row, unless no axis lies further out.
-            if not problem.reduction.routes or w.gap > 1 or (axis.relative and a != problem.pooled[0]):
-                yield "the positions of a looped block cannot tell their windows apart"
+        # An offset outside its window would pass for one in the next row, unless no axis lies further out.
+        tells_apart = problem.reduction.routes and w.gap == 1 and (not axis.relative or a == problem.pooled[0])
+        is_slid = schedule.slides and a == problem.pooled[0]
+        if taps and block > 1 and not (w.shares_one_window(block) or is_slid or tells_apart):
+            yield "the positions of a looped block cannot tell their windows apart"
     vector, w, (block, taps, _) = schedule.vector, problem.windows[-1], schedule.axes[-1]
     if vector > problem.vector(SRC, len(problem.axes) - 1):
         yield "the rows are not aligned for such a vector"
@@ -70,16 +71,18 @@ def _traversal_faults(t: Tiling) -> Iterator[str]:
     if schedule.walk_length or schedule.slides:
         a = problem.pooled[0]
         w, along = t.windows[a], schedule.axes[a]
-        if t.loops or t.lanes > 1 or problem.reduction.routes or w.dilation > 1 or a == schedule.shared_axis:
-            yield "a walk or a slide takes no loop, lanes, routing, dilation or sharing along its axis"
+        if t.loops or t.lanes > 1 or w.dilation > 1 or a == schedule.shared_axis:
+            yield "a walk or a slide takes no loop, lanes, dilation or sharing along its axis"
         if schedule.kernel != "gather" or (a == t.last and schedule.vector > 1):
             yield "a walk or a slide gathers, a cell at a time"
         if schedule.walk_length and (schedule.slides or along != ONE_CELL or len(t.axes) == 1 or t.walk_taps < 2):
             yield "a walk reads one of several depths at a time, for threads that lie along other axes"
         if schedule.slides and not (w.slides and along.taps and 2 <= along.block <= w.length):
             yield "the windows of a sliding block must have a cell in common"
-        if schedule.slides and any(outer.block > 1 for outer in schedule.axes[:a]):
-            yield "a sliding block is the outermost"
+        if problem.reduction.routes and not (t.walks_whole_windows and w.slides):
+            yield "gradients are routed on a walk only by windows that slide"
+        if (schedule.slides or problem.reduction.routes) and any(outer.block > 1 for outer in schedule.axes[:a]):
+            yield "no block lies outside a sliding one"
     if schedule.kernel == "scatter":
         is_looped = all(schedule.axes[a].taps if a in problem.pooled else schedule.axes[a] == PLAIN for a in t.axes)
         is_single = t.results == t.lanes == schedule.planes == schedule.vector == t.fields == 1

@@ -4,6 +4,7 @@ import triton.language as tl
 
 from flagpool._kernels.indexing import device_function, fetch, static, window
 from flagpool._kernels.memory import from_later_rows, load
+from flagpool._kernels.ptx import reciprocal
 
 
 @device_function
@@ -82,7 +83,7 @@ def _counts(
 ) -> tl.tuple:
     """What each of some outputs of the forward is divided by, or the inverse of that."""
     divisor = fetch(scalars, static(SPEC.totals), SPEC.wide)[1].to(like.dtype)
-    points = [_reciprocal(divisor, SPEC.ptx) if INVERSE else divisor]
+    points = [reciprocal(divisor, SPEC.ptx) if INVERSE else divisor]
     for a in tl.static_range(len(corner)):
         grown = []
         if SPEC.axes[a].counted:
@@ -91,7 +92,7 @@ def _counts(
                 at = corner[a] + OFFSETS.offsets[a][i]
                 start, stop = window(at, scalars, static(SPEC.axes[a].counts), 1, SPEC.wide)
                 count = tl.maximum(stop - start, 1).to(like.dtype)  # a masked-off window may be empty
-                factors += [_reciprocal(count, SPEC.ptx) if INVERSE else count]
+                factors += [reciprocal(count, SPEC.ptx) if INVERSE else count]
             for i in tl.static_range(len(points)):
                 grown += [points[i] * factor for factor in factors]
         else:
@@ -99,13 +100,3 @@ def _counts(
                 grown += [points[i]] * len(OFFSETS.offsets[a])
         points = grown
     return points
-
-
-@device_function
-def _reciprocal(count: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """`1 / x` spends six more instructions on huge and tiny floats, and a count is neither."""
-    if PTX and count.dtype == tl.float32:
-        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [count], tl.float32, True, 1)
-    else:
-        result = 1 / count
-    return result

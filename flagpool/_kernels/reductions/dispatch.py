@@ -36,12 +36,10 @@ def read(tensors: tl.tuple, origins: tl.tuple, limits: tl.tuple, scalars: tl.tup
 
 
 @device_function
-def combined(
-    left: tl.tuple, right: tl.tuple, is_void: tl.tensor, IN_ORDER: tl.constexpr, SPEC: tl.constexpr
-) -> tl.tuple:
-    """Two parts of the same windows as one. `is_void` says that the left one holds no real cell."""
+def combined(left: tl.tuple, right: tl.tuple, end: tl.tensor, IN_ORDER: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
+    """Two parts of the same windows as one. The left one holds no real cell if its `end` is negative."""
     if SPEC.reduction == "max":
-        part = larger(left, right, is_void, SPEC.fields, IN_ORDER)
+        part = larger(left, right, end, IN_ORDER, SPEC)
     else:
         part = added(left, right)
     return part
@@ -50,7 +48,7 @@ def combined(
 @device_function
 def extended(
     part: tl.tuple,
-    is_void: tl.tensor,
+    end: tl.tensor,
     tensors: tl.tuple,
     positions: tl.tuple,
     origins: tl.tuple,
@@ -58,11 +56,11 @@ def extended(
     scalars: tl.tuple,
     SPEC: tl.constexpr,
 ) -> tl.tuple:
-    """Takes in the cells around some origins. Without a loop those are all, and `part` is void."""
+    """Takes in the cells around some origins. Without a loop or a walk those are all, and `part` is void."""
     if SPEC.reduction == "max_grad":
         part = routed(part, tensors, positions, origins, limits, scalars, SPEC)
     elif SPEC.loops:
-        part = combined(part, read(tensors, origins, limits, scalars, SPEC), is_void, SPEC.loops_in_order, SPEC)
+        part = combined(part, read(tensors, origins, limits, scalars, SPEC), end, SPEC.loops_in_order, SPEC)
     else:
         part = read(tensors, origins, limits, scalars, SPEC)
     return part

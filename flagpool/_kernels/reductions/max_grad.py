@@ -11,6 +11,7 @@ import triton.language as tl
 
 from flagpool._kernels.indexing import device_function, fetch, static
 from flagpool._kernels.memory import from_later_rows, load
+from flagpool._kernels.ptx import added_if
 from flagpool._kernels.reductions.winners import input_base, output_base, table
 
 
@@ -36,7 +37,7 @@ def routed(
             winner = tl.where(gradients[i] != 0, winner, -1)
         winners += [winner]
     bound = fetch(scalars, static(SPEC.leftover), SPEC.wide)[0]
-    return _offered(part, gradients, winners, own, bound, static(SPEC.reduce_stages[0]), SPEC.fields)
+    return _offered(part, gradients, winners, own, bound, static(SPEC.reduce_stages[0]), SPEC.fields, SPEC.ptx)
 
 
 @device_function
@@ -48,22 +49,23 @@ def _offered(
     bound: tl.tensor,
     STAGE: tl.constexpr,
     FIELDS: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> tl.tuple:
     UNSIGNED: tl.constexpr = tl.uint64 if bound.dtype == tl.int64 else tl.uint32
-    grown = []
+    bound, grown = bound.to(UNSIGNED), []
     for i in tl.static_range(len(own)):
         total = part[FIELDS * i]
         if FIELDS > 1:
             least, greatest = part[FIELDS * i + 1], part[FIELDS * i + FIELDS - 1]
         for j in tl.static_range(len(STAGE.groups[i])):
+            gradient, winner = gradients[STAGE.groups[i][j]], winners[STAGE.groups[i][j]]
             if FIELDS > 1:
-                leftover = (winners[STAGE.groups[i][j]] - own[i]).to(UNSIGNED)
-                won, least = leftover < bound.to(UNSIGNED), tl.minimum(least, leftover)
+                leftover = (winner - own[i]).to(UNSIGNED)
+                total, least = added_if(total, gradient, leftover, bound, False, PTX), tl.minimum(least, leftover)
                 if FIELDS > 2:
-                    greatest = tl.where(won, tl.maximum(greatest, leftover), greatest)
+                    greatest = tl.where(leftover < bound, tl.maximum(greatest, leftover), greatest)
             else:
-                won = winners[STAGE.groups[i][j]] == own[i]
-            total = tl.where(won, total + gradients[STAGE.groups[i][j]], total)
+                total = added_if(total, gradient, winner, own[i], True, PTX)
         grown += [total] if FIELDS == 1 else [total, least] if FIELDS == 2 else [total, least, greatest]
     return grown
 

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from flagpool._kernels.indexing import device_function, fetch, static
 from flagpool._kernels.memory import from_later_rows, load
+from flagpool._kernels.ptx import larger_cell, larger_value, opaque
 from flagpool._kernels.reductions.winners import input_base, output_base, table
 
 
@@ -23,7 +24,7 @@ def maxima(tensors: tl.tuple, origins: tl.tuple, limits: tl.tuple, scalars: tl.t
         winners = totals
     for s in tl.static_range(len(SPEC.reduce_stages)):
         origin = origins[SPEC.reduce_stages[s].axis]
-        values, winners = _staged(values, winners, origin, static(SPEC.reduce_stages[s]), SPEC.fields, SPEC.in_order)
+        values, winners = _staged(values, winners, origin, static(SPEC.reduce_stages[s]), SPEC)
     if SPEC.fields > 1:
         base, part = input_base(origins, scalars, SPEC), []
         for i in tl.static_range(len(values)):
@@ -34,50 +35,48 @@ def maxima(tensors: tl.tuple, origins: tl.tuple, limits: tl.tuple, scalars: tl.t
 
 @device_function
 def _staged(
-    values: tl.tuple,
-    winners: tl.tuple,
-    origin: tl.tensor,
-    STAGE: tl.constexpr,
-    FIELDS: tl.constexpr,
-    IN_ORDER: tl.constexpr,
+    values: tl.tuple, winners: tl.tuple, origin: tl.tensor, STAGE: tl.constexpr, SPEC: tl.constexpr
 ) -> tl.tuple:
     OLD: tl.constexpr = len(values)
+    inside = tl.full([], 0, origin.dtype)
     for i in tl.static_range(len(STAGE.groups)):
         best, winner = values[STAGE.groups[i][0]], winners[STAGE.groups[i][0]]
         for j in tl.static_range(1, len(STAGE.groups[i])):
-            value, other = values[STAGE.groups[i][j]], winners[STAGE.groups[i][j]]
-            wins = (value > best) | (value != value) if IN_ORDER else _beats(value, other, best, winner)
-            if len(STAGE.ends) > 0 and STAGE.ends[STAGE.groups[i][j - 1]] < 0:
-                wins |= origin < -STAGE.ends[STAGE.groups[i][j - 1]]
-            best = tl.where(wins, value, best)
-            if FIELDS > 1:
-                winner = tl.where(wins, other, winner)
+            later, its_winner = values[STAGE.groups[i][j]], winners[STAGE.groups[i][j]]
+            if SPEC.fields == 1:
+                best = larger_value(best, later, SPEC.ptx)
+            else:
+                end = inside
+                if len(STAGE.ends) > 0 and STAGE.ends[STAGE.groups[i][j - 1]] < 0:
+                    end = origin + STAGE.ends[STAGE.groups[i][j - 1]]
+                if SPEC.in_order:
+                    best, winner = larger_cell(best, winner, later, its_winner, end, SPEC.ptx)
+                else:
+                    best, winner = _larger_in_any_order(best, winner, later, its_winner, end)
         values, winners = values + [best], winners + [winner]
     return values[OLD:], winners[OLD:]
 
 
 @device_function
-def _beats(value: tl.tensor, winner: tl.tensor, best: tl.tensor, best_winner: tl.tensor) -> tl.tensor:
-    """For cells that meet in any order."""
-    wins = (value > best) | ((value == best) & (winner < best_winner))
-    return wins | ((value != value) & ((best == best) | (winner > best_winner)))
+def _larger_in_any_order(
+    best: tl.tensor, winner: tl.tensor, value: tl.tensor, its_winner: tl.tensor, end: tl.tensor
+) -> tl.tuple:
+    wins = (value > best) | ((value == best) & (its_winner < winner)) | (end < 0)
+    wins |= (value != value) & ((best == best) | (its_winner > winner))
+    return tl.where(wins, value, best), tl.where(wins, its_winner, winner)
 
 
 @device_function
-def larger(
-    left: tl.tuple, right: tl.tuple, is_void: tl.tensor, FIELDS: tl.constexpr, IN_ORDER: tl.constexpr
-) -> tl.tuple:
-    """The maxima of two parts of the same windows. `is_void` says that the left one holds no real cell."""
+def larger(left: tl.tuple, right: tl.tuple, end: tl.tensor, IN_ORDER: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
+    """The maxima of two parts of the same windows. The left one holds no real cell if its `end` is negative."""
     part = []
-    for i in tl.static_range(0, len(left), FIELDS):
-        if IN_ORDER:
-            wins = (right[i] > left[i]) | (right[i] != right[i])
+    for i in tl.static_range(0, len(left), static(SPEC.fields)):
+        if SPEC.fields == 1:
+            part += [larger_value(left[i], right[i], SPEC.ptx)]
+        elif IN_ORDER:
+            part += larger_cell(left[i], left[i + 1], right[i], right[i + 1], end, SPEC.ptx)
         else:
-            wins = _beats(right[i], right[i + 1], left[i], left[i + 1])
-        if FIELDS > 1:
-            wins |= is_void
-        for field in tl.static_range(FIELDS):
-            part += [tl.where(wins, right[i + field], left[i + field])]
+            part += _larger_in_any_order(left[i], left[i + 1], right[i], right[i + 1], end)
     return part
 
 
@@ -113,9 +112,9 @@ def shared_maxima(part: tl.tuple, cell: tl.tensor, limit: tl.tensor, scalars: tl
     length = taps * 0 + 1
     while length < taps:
         shift = tl.minimum(length, taps - length)
-        is_void = cell + (length - 1) * SPEC.axes[SPEC.shared_axis].gap < 0
+        end = cell + (length - 1) * SPEC.axes[SPEC.shared_axis].gap
         later = from_later_rows(part, shift * unit, SPEC.fields, SPEC)
-        part = larger(part, later, is_void, SPEC.fields, SPEC.shares_in_order)
+        part = larger(part, later, end, SPEC.shares_in_order, SPEC)
         length += shift
     return part
 
@@ -125,5 +124,5 @@ def named(winners: tl.tuple, positions: tl.tuple, scalars: tl.tuple, SPEC: tl.co
     """The winners as they are stored."""
     base, taken, stored = output_base(positions, scalars, SPEC), table(scalars, static(SPEC.output_winners), SPEC), []
     for i in tl.static_range(len(winners)):
-        stored += [winners[i] - base - taken[i]]
+        stored += [opaque(winners[i] - base - taken[i], SPEC.ptx)]
     return stored

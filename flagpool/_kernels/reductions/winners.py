@@ -8,12 +8,13 @@ of the two is a base that depends on the thread, plus an entry of a table in the
 import triton.language as tl
 
 from flagpool._kernels.indexing import device_function, fetch, spread_over, static
+from flagpool._kernels.ptx import opaque
 
 
 @device_function
 def table(scalars: tl.tuple, OFFSETS: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
     strides = fetch(scalars, static(SPEC.index_strides), SPEC.wide)
-    return spread_over(strides[0] * 0, strides, OFFSETS)
+    return spread_over(opaque(strides[0] * 0, SPEC.ptx), strides, OFFSETS)
 
 
 @device_function

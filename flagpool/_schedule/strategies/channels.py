@@ -24,7 +24,7 @@ def channel_axis(problem: Problem) -> int | None:
     last = len(problem.axes) - 1
     untouched = [a for a, w in enumerate(problem.windows) if w.is_untouched and w.size > 1]
     transposed = [a for a in untouched if problem.axes[a].strides.src == 1 and a != last]
-    if transposed and problem.inputs > problem.windows[transposed[0]].size:
+    if transposed and not (problem.pooled and all(problem.windows[a].source == 1 for a in problem.pooled)):
         return transposed[0]
     return last if last in untouched and problem.vector(DST, last) > 1 else None
 

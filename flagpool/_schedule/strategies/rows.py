@@ -7,16 +7,20 @@ from flagpool._lowering.schedule import PLAIN, AxisSchedule, Schedule
 from flagpool._problem.operands import DST, SRC
 from flagpool._problem.problem import Problem
 from flagpool._problem.windows import ceil_div, power_of_two
-from flagpool._schedule.budget import can_unroll
+from flagpool._schedule.budget import MAX_PERIOD, can_unroll
 from flagpool._schedule.device import Device
 from flagpool._schedule.options import SHORT, looped, traversals, with_lanes
+from flagpool._schedule.strategies.channels import channel_axis
 
 _BYTES_IN_FLIGHT = (48, 160)  # for each thread: enough to keep memory busy, and enough to pay for dear arithmetic
 _MOST_LANES = 512
+_FEW_CHANNEL_BYTES = 32
 
 
 def applies(problem: Problem, device: Device) -> bool:
-    return True
+    """Unless there are so many channels that neighbouring positions lie a sector or more apart."""
+    axis = channel_axis(problem)
+    return axis is None or problem.windows[axis].size * problem.itemsize(SRC) <= _FEW_CHANNEL_BYTES
 
 
 def candidates(problem: Problem, device: Device) -> Iterator[tuple[Problem, Schedule]]:
@@ -35,7 +39,8 @@ def _along_the_row(problem: Problem, row: int) -> Iterator[tuple[AxisSchedule, i
     if row not in problem.pooled:
         yield PLAIN, 1
         return
-    if can_unroll(w, problem.irregular) and (w.overlap or w.taps <= 8 * load):
+    is_worth_vectors = max(w.step, w.scale) <= MAX_PERIOD and (math.gcd(load, w.step) >= 4 or store == w.scale >= 4)
+    if (can_unroll(w, problem.irregular) or is_worth_vectors) and (w.overlap or w.taps <= 8 * load):
         if w.scale > w.step:  # whole vectors on the larger side
             blocks = {math.lcm(w.scale, store), math.lcm(w.scale, max(store // 2, 1))}
         else:
