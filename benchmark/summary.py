@@ -19,10 +19,10 @@ def read(path):
 
 @functools.cache
 def commit():
-    """That of the code which is timed. Where there is no repository, BENCHMARK_COMMIT can name it."""
+    """That of the code which is timed. BENCHMARK_COMMIT names it where git cannot."""
     command = "git describe --always --dirty 2>/dev/null"
     found = subprocess.run(command, shell=True, cwd=Path(__file__).parent, capture_output=True, text=True).stdout
-    return found.strip() or os.environ.get("BENCHMARK_COMMIT", "unknown")
+    return os.environ.get("BENCHMARK_COMMIT") or found.strip() or "unknown"
 
 
 def table(rows):

@@ -9,7 +9,7 @@ import torch
 
 import flagpool
 from benchmark import models, timing
-from examples import registration, ssim
+from examples import monai_lncc, registration, ssim
 
 PROGRAMS = {  # with the learning rate, and how closely the losses must agree
     "registration, local NCC": (registration.problem, 1e-3, 1e-3),
@@ -56,6 +56,17 @@ def test_step(record, name):
     assert losses == pytest.approx(stock_losses, rel=tolerance)
     row = {"PyTorch ms": stock, "flagpool ms": ours, "speed-up": round(stock / ours, 2), "flagpool GPU ms": busy}
     record({"table": "steps", "program": name, **row})
+
+
+def test_monais_loss_as_pools(record):
+    theirs = pytest.importorskip("monai.losses").LocalNormalizedCrossCorrelationLoss(kernel_size=7).cuda()
+    pred, target = monai_lncc.volumes()
+    losses = (lambda: theirs(pred, target), lambda: monai_lncc.local_ncc_loss(pred, target, 7))
+    steps = (lambda loss=loss: torch.autograd.grad(loss(), pred) for loss in losses)
+    stock, ours, speed_up = timing.paired(*steps, 11, flagpool.enable)
+    assert losses[1]().item() == pytest.approx(losses[0]().item(), rel=1e-2)  # a convolution may round to TF32
+    row = {"PyTorch ms": round(stock * 1e3, 2), "flagpool ms": round(ours * 1e3, 2), "speed-up": round(speed_up, 2)}
+    record({"table": "steps", "program": "MONAI's local NCC, rewritten as pools", **row})
 
 
 HOST_BOUND = {

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from flagpool import _environment
-from flagpool._ops.contract import Call, Declined, describe
+from flagpool._ops.contract import INVALID, Call, Declined, describe
 from flagpool._ops.layouts import Layout, layout_name
 from flagpool._ops.operators import FAMILIES
 from flagpool._report import table
@@ -102,8 +102,8 @@ class Recording:
             with _report_kept(), _timing_conditions(), contextlib.suppress(KeyboardInterrupt):  # shows what it has
                 for i, row in enumerate(chosen := rows[:_MOST_TIMED]):
                     print(f"\rflagpool is timing call {i + 1} of {len(chosen)}", end="", file=sys.stderr, flush=True)
-                    with contextlib.suppress(RuntimeError, IndexError, Declined):  # invalid, or out of memory
-                        rows[i] = row._replace(times=_times(row.call))
+                    with contextlib.suppress(RuntimeError):  # out of memory, or PyTorch has no such kernel
+                        rows[i] = row._replace(times=None if row.handed_back == INVALID else _times(row.call))
             print(file=sys.stderr, end="\n" * bool(rows))
             rows.sort(key=lambda row: -row.count * row.times[0] if row.times else 0)
         return Comparison(rows, waited, span, self._why_untimed)
@@ -140,7 +140,6 @@ def _timing_conditions() -> Iterator[None]:
 
 
 def _times(call: Call) -> tuple[float, float, float]:
-    describe(call)
     with torch.cuda.device(call.tensors[0].device):
         with disable():
             stock = gpu_seconds(_repeated(call))

@@ -24,16 +24,7 @@ from flagpool._runtime.tallies import TALLIES
 LAUNCH, STEP_ASIDE, AS_ROW = range(3)
 _MOST_PLANS = 8192
 _SOURCE = Path(__file__).with_name("replay.cpp")
-_SCALAR_TYPES = [
-    "uint8",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "float16",
-    "float32",
-    "float64",
-]  # in the order of c10::ScalarType
+_SCALAR_TYPES = ["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]  # in c10's order
 _DTYPE_CODES = {getattr(torch, name): code for code, name in enumerate(_SCALAR_TYPES)}
 _DTYPE_CODES |= {torch.bool: 11, torch.bfloat16: 15, torch.uint16: 27}
 _POINTERS = 5
@@ -184,7 +175,7 @@ def _loaded_on_cuda(
     parameters: Callable[[int], list[tuple[int, int]]], executable: Executable, step: int
 ) -> Loaded | None:
     """None unless the binary takes what we would pass: our arguments, then only pointers that it does not use."""
-    facts = _internals.plain_launch(executable.binaries[step])
+    facts = _internals.plain_launch(executable.binaries[step]) if executable.binaries else None
     if facts is None:
         return None
     function, warps, shared = facts
