@@ -94,17 +94,21 @@ def _by_group(item):
     return not group.startswith("3D"), group.split()[-1] == "max", group, direction != "forward", direction
 
 
+def percentile_95(values):
+    return sorted(values)[int(0.95 * len(values))]
+
+
 def spread(rows):
     lines = []
     for (group, direction), members in sorted(grouped(rows, "group", "direction").items(), key=_by_group):
-        ratios = sorted(row["flagpool"] / row["floor"] for row in members)
+        ratios = [row["flagpool"] / row["floor"] for row in members]
         line = {
             "calls": group,
             "direction": direction,
             "count": len(members),
             "x floor": f"{geometric_mean(ratios):.2f}",
         }
-        line |= {"median": f"{median(ratios):.2f}", "95th percentile": f"{ratios[int(0.95 * len(ratios))]:.2f}"}
+        line |= {"median": f"{median(ratios):.2f}", "95th percentile": f"{percentile_95(ratios):.2f}"}
         for title, is_long in ((f"worst over {SHORT_US} µs", False), ("worst with a side past 31", True)):
             chosen = [
                 r for r in members if r["flagpool"] > SHORT_US and (r["side"] > 31 and "wide" in group) == is_long
