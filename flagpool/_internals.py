@@ -75,6 +75,13 @@ def forget_dispatch(op: Any) -> None:
     getattr(op, "_dispatch_cache", {}).clear()
 
 
+def is_exporting() -> bool:
+    """The Dynamo of torch 2.11 takes the public function for True whatever it is tracing for."""
+    if hasattr(torch.compiler, "_is_exporting_flag"):
+        return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()
+
+
 def is_functionalizing() -> bool:
     stack = _private("_C._functorch.get_interpreter_stack")
     return any(level.key().name == "Functionalize" for level in (stack and stack()) or ())

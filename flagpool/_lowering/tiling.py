@@ -33,6 +33,7 @@ class Tiling:
         self.lanes = math.prod([axis.lanes for axis in schedule.axes])
         self.results = math.prod([axis.block for axis in schedule.axes])
         self.loads = math.prod([len(f.loads) for f in self.footprints])
+        self.cells = math.prod([len(f.cells) for f in self.footprints])
         self.program_blocks = schedule.rows // self.lanes
         self.stretches = self.block_counts[self.walk_axis] if schedule.walk_length else 1
         self.threads = math.prod(self.block_counts) // self.stretches  # in one stretch of a walk, lanes aside

@@ -65,7 +65,20 @@ class Problem:
     def written(self) -> tuple[int, ...]:
         return tuple(role for role in (DST, DST_WINNERS) if self.operands[role])
 
-    @property
+    @cached_property
+    def bytes_read(self) -> int:
+        return sum(map(self.nbytes, self.read))
+
+    @cached_property
+    def bytes_written(self) -> int:
+        return sum(map(self.nbytes, self.written))
+
+    @cached_property
+    def dst_order(self) -> list[int]:
+        """The axes along which dst has several cells, innermost first."""
+        return sorted((a for a, w in enumerate(self.windows) if w.size > 1), key=lambda a: self.axes[a].strides.dst)
+
+    @cached_property
     def is_sum(self) -> bool:
         return not (self.reduction.selects or self.reduction.routes)
 
@@ -75,7 +88,7 @@ class Problem:
         return operand
 
     def itemsize(self, role: int) -> int:
-        return self.operand(role).type.size
+        return self.operands[role].type.size  # type: ignore[union-attr]
 
     def nbytes(self, role: int) -> int:
         return (self.outputs if role in self.written else self.inputs) * self.itemsize(role)

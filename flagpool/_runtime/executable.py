@@ -16,14 +16,14 @@ from flagpool._ops.layouts import Layout
 from flagpool._runtime import compiler
 from flagpool._runtime.build import Target
 from flagpool._runtime.interpreter import interpret
-from flagpool._schedule.device import Device
+from flagpool._schedule.device import H100, Device
 from flagpool._schedule.plan import Plan
 
 COMPILING = "its kernel is still compiling"
 NO_MEMORY = "no memory for the buffers between passes"
 
 # The interpreter takes as long over a large tile as over a small one, so it is planned for with few, wide warps.
-_INTERPRETER = Device(16, 256, 2**25)
+_INTERPRETER = Device(16, 256, 2**25, 400)
 
 Results = Tensor | tuple[Tensor, ...]
 
@@ -38,7 +38,10 @@ def hardware(device: torch.device) -> tuple[Device, Target]:
     facts = torch.cuda.get_device_properties(device)
     arch = facts.gcnArchName.split(":")[0] if torch.version.hip else 10 * facts.major + facts.minor
     target = Target("hip" if torch.version.hip else "cuda", arch, facts.warp_size)
-    return Device(facts.multi_processor_count, facts.warp_size, facts.L2_cache_size), target
+    # Older versions of torch do not tell. The clock is in kHz, and each of its edges moves as many bits as the bus has.
+    bandwidth = round(getattr(facts, "memory_clock_rate", 0) * getattr(facts, "memory_bus_width", 0) / 4e6, -2)
+    bandwidth = bandwidth or H100.gigabytes_per_second * facts.multi_processor_count / H100.multiprocessors
+    return Device(facts.multi_processor_count, facts.warp_size, facts.L2_cache_size, bandwidth), target
 
 
 class Executable:

@@ -1,7 +1,5 @@
 """What a kernel may unroll and still compile in a second or two, with its results in registers."""
 
-import math
-
 from flagpool._lowering.tiling import Tiling
 from flagpool._problem.operands import SRC
 from flagpool._problem.windows import Windows
@@ -28,7 +26,7 @@ def is_affordable(t: Tiling, device: Device) -> bool:
     threads, tile = schedule.warps * device.warp_size, schedule.rows * schedule.planes
     loads = t.loads * (2 * t.results + schedule.axes[t.slide_axis].taps if schedule.slides else 1)
     accesses = loads * len(problem.read) + t.results // t.store * len(problem.written)
-    cells = math.prod([len(f.cells) for f in t.footprints]) * loads // t.loads
+    cells = t.cells * loads // t.loads
     per_combine = 3 * t.fields if problem.reduction.routes else 2 + 2 * t.fields if problem.reduction.selects else 1
     operations = (
         per_combine * (t.combines + t.results * (t.walk_taps * (not problem.reduction.routes) + 3 * schedule.slides))

@@ -52,8 +52,7 @@ def choose(problem: Problem, device: Device) -> Candidate:
     best = _best_launch(problem, device)
     if best.strategy != "tiny":
         for name, problems in series(problem, device):
-            moved = (sum(map(each.nbytes, (*each.read, *each.written))) for each in problems)
-            if sum(estimate.least_seconds(size, device) for size in moved) < best.seconds:
+            if sum(estimate.least_seconds(p.bytes_read, p.bytes_written, device) for p in problems) < best.seconds:
                 best = min(best, _scheduled(name, problems, device), key=lambda candidate: candidate.seconds)
     return best
 
@@ -99,7 +98,7 @@ def _estimated(name: str, tiling: Tiling, device: Device) -> Candidate:
         passes.insert(0, zeroing(tiling.problem, DST, device))
         seconds += estimate.seconds(estimate.count(Tiling(*passes[0][1:]), device), device)
     elif tiling.fields > 2:
-        seconds += estimate.least_seconds(0, device)  # its share of the launches that zero the flag and look at it
+        seconds += estimate.least_seconds(0, 0, device)  # its share of the launches that zero the flag and look at it
     return Candidate(seconds, name, tuple(passes))
 
 

@@ -1,7 +1,7 @@
 """How long a launch takes. `count` says what it does, and `seconds` prices that.
 
-A launch is as slow as the busiest of five things: memory, the L2 cache, the L1 cache, the issuing of instructions, and
-the wait of threads that are too few to hide it. The prices are fitted by `python -m benchmark.tune fit`.
+A launch is about as slow as the busiest of five things: memory, the L2 cache, the L1 cache, the issuing of instructions,
+and threads that wait while too few others are resident. Its last programs then finish on a GPU that is emptying.
 """
 
 import math
@@ -11,203 +11,187 @@ from typing import NamedTuple
 from flagpool._lowering.tiling import Tiling
 from flagpool._problem.operands import DST, SRC
 from flagpool._problem.windows import ceil_div
+from flagpool._schedule import traffic
 from flagpool._schedule.device import REGISTER_FILE, RESIDENT_THREADS, Device
-
-_SECTOR, _LINE = 32, 128  # the bytes that a cache fetches at once, and that it looks up at once
-
-_Spread = list[tuple[int, float, float]]
+from flagpool._schedule.traffic import LINE, SECTOR, Access
 
 
 class Instructions(NamedTuple):
     """A thread's work, by kind. As prices, they are the instructions that each kind takes."""
 
-    axes: float  # finding a block's position
-    windows: float  # finding a window at run time
-    iterations: float
-    steps: float  # of a walk
-    rows: float  # the address of a row of loads or stores
-    accesses: float
-    cells: float  # widening one
-    sums: float
-    maxima: float
-    winners: float  # keeping that of a maximum, or settling a tie by it
-    routings: float
-    leftovers: float
-    counts: float  # a window's own divisor
-    results: float
-    exchanges: float  # a value's trip through shared memory
-    shuffles: float
+    axes: float = 0  # finding a block's position
+    windows: float = 0  # finding a window at run time
+    iterations: float = 0
+    steps: float = 0  # of a walk
+    rows: float = 0  # the address of a row of loads or stores
+    accesses: float = 0
+    cells: float = 0  # widening one
+    sums: float = 0
+    maxima: float = 0
+    winners: float = 0  # keeping that of a maximum, or settling a tie by it
+    routings: float = 0
+    leftovers: float = 0  # handing on the rest of a winner
+    counts: float = 0  # a window's own divisor
+    shuffles: float = 0
 
 
 class Work(NamedTuple):
-    """`instructions`, `lines`, `waits`, `barriers` and the registers are a warp's; the rest is the whole launch's."""
-
-    instructions: Instructions
-    read_bytes: float
-    written_bytes: float
-    cached_bytes: float  # of those, the scratch that fits in L2
-    loaded_sectors: float  # from L2
-    stored_sectors: float  # to L2
-    partial_sectors: float  # of those, the ones that a store leaves part of,
-    abandoned_sectors: float  # and that its program does not fill at once, so that L2 reads the rest from memory
-    scattered: float  # stores that each have a sector to themselves
-    lines: float  # looked up in L1
-    shared_words: float
-    waits: float  # for a cache, one after the other,
-    long_waits: float  # and for memory
-    loads: float
-    barriers: float
-    loaded_registers: float
-    kept_registers: float
     programs: int
     warps: int
+    # Of the whole launch:
+    written_bytes: float
+    stored_sectors: float
+    partial_sectors: float = 0  # those that a store leaves part of,
+    abandoned_sectors: float = 0  # and that its program does not fill at once, so that L2 reads the rest from memory
+    scattered: float = 0  # stores that each have a sector to themselves
+    read_bytes: float = 0
+    cached_bytes: float = 0  # the scratch among them that fits in L2
+    # Of one warp:
+    lines: float = 0  # looked up in L1
+    shared_words: float = 0
+    waits: float = 0  # for memory, one after the other
+    barriers: float = 0
+    loaded_registers: float = 0
+    kept_registers: float = 0
+    instructions: Instructions = Instructions()
 
 
 class Prices(NamedTuple):
-    """Times are in nanoseconds, on one multiprocessor."""
+    """Fitted by `python -m benchmark.tune --fit`. Times are nanoseconds, and memory's are in bytes moved."""
 
     instructions: Instructions
     launch: float
     read_byte: float
     written_byte: float
     cached_share: float
-    loaded_sector: float
-    stored_sector: float
-    partial_sector: float
     abandoned_sector: float
     scattered: float
+    stored_sector: float
+    partial_sector: float
     line: float
     shared_word: float
-    program: float
     start: float
     wait: float
-    long_wait: float
-    load: float
-    barrier: float
-    serial: float  # an instruction of a warp that has the multiprocessor to itself
+    barrier: float  # for each warp that meets there
+    serial: float  # an instruction, as its own warp sees it
     registers: float
     loaded_register: float
     kept_register: float
     overlap: float  # the power of the norm that joins the five: the higher, the better they hide behind each other
+    tail: float  # in lifetimes of a program
 
 
-ISSUE = 0.14  # nanoseconds for a warp's instruction: four a cycle
+_ISSUE = 0.14  # nanoseconds for a warp's instruction: four a cycle
 PRICES = Prices(
-    Instructions(axes=2.5, windows=22, iterations=3.7, steps=38, rows=2, accesses=2.5, cells=0.98, sums=0.76, maxima=5.8, winners=1.8, routings=1.5, leftovers=2.1, counts=4.5, results=1.2, exchanges=1.3, shuffles=3.3),
-    launch=2400, read_byte=0.0458, written_byte=0.0375, cached_share=0.49, loaded_sector=0.18, stored_sector=0.7, partial_sector=0.63, abandoned_sector=2.8, scattered=2.2, line=0.29, shared_word=0.52, program=9.4, start=100, wait=250, long_wait=140, load=3.6, barrier=38, serial=2, registers=14, loaded_register=0.35, kept_register=2.1, overlap=2.3,
+    Instructions(axes=0.75, windows=27, iterations=6.7, steps=29, rows=1.5, accesses=3.2, cells=0.83, sums=0.37, maxima=4.4, winners=2.3, routings=1.8, leftovers=2.6, counts=12, shuffles=6.1),
+    launch=1900, read_byte=1.2, written_byte=1.1, cached_share=0.27, abandoned_sector=140, scattered=95, stored_sector=0.95, partial_sector=0.44, line=0.42, shared_word=0.76, start=580, wait=230, barrier=9, serial=5, registers=26, loaded_register=0.2, kept_register=0.82, overlap=3.4, tail=0.46,
 )  # fmt: skip
 
 
 def seconds(work: Work, device: Device, prices: Prices = PRICES) -> float:
-    p, units = prices, device.multiprocessors
-    programs = ceil_div(work.programs, units)  # of the busiest multiprocessor
-    instructions = sum(map(operator.mul, work.instructions, p.instructions))
-    registers = p.registers + p.loaded_register * work.loaded_registers + p.kept_register * work.kept_registers
-    resident = min(REGISTER_FILE / min(registers, 255), RESIDENT_THREADS) / (work.warps * device.warp_size)
-    lifetime = p.start + p.wait * work.waits + p.long_wait * work.long_waits + p.load * work.loads + p.barrier * work.barriers + p.serial * instructions
-    moved = p.read_byte * (work.read_bytes - p.cached_share * work.cached_bytes) + p.written_byte * work.written_bytes
+    w, p = work, prices
+    programs = ceil_div(w.programs, device.multiprocessors)  # of the busiest multiprocessor
+    instructions = sum(map(operator.mul, w.instructions, p.instructions))
+    registers = p.registers + p.loaded_register * w.loaded_registers + p.kept_register * w.kept_registers
+    resident = min(REGISTER_FILE / min(registers, 255), RESIDENT_THREADS) / (w.warps * device.warp_size)
+    lifetime = p.start + p.wait * w.waits + p.barrier * w.warps * w.barriers + p.serial * instructions
+    moved = p.read_byte * (w.read_bytes - p.cached_share * w.cached_bytes) + p.written_byte * w.written_bytes
     times = (
-        (moved + p.scattered * work.scattered + p.abandoned_sector * work.abandoned_sectors) / units,
-        (p.loaded_sector * work.loaded_sectors + p.stored_sector * work.stored_sectors + p.partial_sector * work.partial_sectors) / units,
-        programs * work.warps * (p.line * work.lines + p.shared_word * work.shared_words),
-        programs * (work.warps * ISSUE * instructions + p.program),
-        max(programs / max(resident, 1), 1) * lifetime,
+        (moved + p.scattered * w.scattered + p.abandoned_sector * w.abandoned_sectors) / device.gigabytes_per_second,
+        (p.stored_sector * w.stored_sectors + p.partial_sector * w.partial_sectors) / device.multiprocessors,
+        programs * w.warps * (p.line * w.lines + p.shared_word * w.shared_words),
+        programs * w.warps * _ISSUE * instructions,
+        programs / max(resident, 1) * lifetime,
     )
-    return 1e-9 * (p.launch + sum([time**p.overlap for time in times]) ** (1 / p.overlap))
+    return 1e-9 * (p.launch + sum([time**p.overlap for time in times]) ** (1 / p.overlap) + p.tail * lifetime)
 
 
-def least_seconds(moved: float, device: Device) -> float:
-    """No launch that moves so many bytes is estimated below this."""
-    price = min(PRICES.read_byte * (1 - PRICES.cached_share), PRICES.written_byte)
-    return 1e-9 * (PRICES.launch + price * moved / device.multiprocessors)
+def least_seconds(read: float, written: float, device: Device) -> float:
+    """About the least that a launch takes which reads so many bytes of scratch, and writes so many."""
+    moved = PRICES.read_byte * (read - PRICES.cached_share * min(read, device.l2_bytes)) + PRICES.written_byte * written
+    return 1e-9 * (PRICES.launch + moved / device.gigabytes_per_second)
 
 
 def count(t: Tiling, device: Device) -> Work:
     problem, schedule, warp = t.problem, t.schedule, device.warp_size
-    programs, reduction, fields = t.programs, problem.reduction, t.fields
-    read, written = (sum(map(problem.nbytes, roles)) for roles in (problem.read, problem.written))
+    read, written = problem.bytes_read, problem.bytes_written
     if schedule.kernel == "fill":
-        nothing = Instructions._make([0] * len(Instructions._fields))
-        return Work(nothing, 0, written, 0, 0, written / _SECTOR, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, programs, schedule.warps)
+        return Work(t.programs, schedule.warps, written, written / SECTOR)
 
     copies = schedule.rows * schedule.planes / (schedule.warps * warp)  # of the block, in one thread
     vector = min(t.plane_vector(SRC), copies)  # channels in one load
-    places = copies / vector if schedule.neighbours else schedule.rows / (schedule.warps * warp)  # to be worked out
     iterations, waits = _iterations(t)
     steps, (pack, _) = schedule.walk_length or 1, t.packing()
     transposes = schedule.neighbours and problem.axes[schedule.plane_axis].strides.dst != 1
-    cells = math.prod([len(f.cells) for f in t.footprints])
     loads = iterations * t.loads * copies / vector
     stores = steps * t.results / t.store * copies / (pack * (1 if transposes else min(t.plane_vector(DST), copies)))
-    exchanges = _exchanges(t) * steps
+    exchanges = steps * _exchanges(t)  # rounds through shared memory, as are the shuffled stores
+    rounds, shuffled = min(t.fields, 2) * exchanges, steps * (transposes + (pack > 1))
+
+    channels = vector * schedule.neighbours
+    load = Access(vector * t.cells / t.loads, traffic.spread(t, warp, channels, loads=True))
+    storers = min(warp * pack / t.lanes, t.program_blocks) if transposes else warp * pack / t.lanes
+    alignment, filled = traffic.stored_runs(t)
+    spread = traffic.spread(t, storers, 0 if transposes else channels, loads=False)
+    store = Access(t.store * (1 if transposes else vector), spread, alignment)
+    store_lines = stores * store.granules(t, problem.written, LINE)
+    sectors = problem.outputs / store.elements * store.granules(t, problem.written, SECTOR)
+    ragged = sum([any(n * problem.itemsize(role) % SECTOR for n in (filled, alignment)) for role in problem.written])
+    if scatters := schedule.kernel == "scatter":
+        store_lines, sectors, ragged, written = warp, problem.inputs, 0, 0
+    read *= math.prod([min(w.taps * w.scale / w.step, 1) for w in t.windows[:-1]])  # strides may skip rows
+    scratch = sum([min(problem.nbytes(r), device.l2_bytes / 2) for r in problem.read if problem.operand(r).scratch])
+    places = copies / (vector if schedule.neighbours else schedule.planes)
+    return Work(
+        t.programs,
+        schedule.warps,
+        written_bytes=written,
+        stored_sectors=sectors,
+        partial_sectors=max(sectors - written / SECTOR, 0),
+        abandoned_sectors=problem.outputs / filled * ragged,
+        scattered=min(problem.inputs, problem.nbytes(DST) / SECTOR) if scatters else 0,
+        read_bytes=read,
+        cached_bytes=min(scratch, read),
+        lines=loads * load.granules(t, problem.read, LINE) + store_lines,
+        shared_words=2 * copies * t.results * (rounds + shuffled * len(problem.written)),
+        waits=waits + scatters,
+        barriers=2 * (rounds + min(shuffled, steps) + (t.lanes > 1)),
+        loaded_registers=copies * t.cells * len(problem.read) * (2 * t.results if schedule.slides else 1),
+        kept_registers=copies * t.results * t.fields * max(t.walk_taps, 1),
+        instructions=_instructions(t, copies, places, iterations, exchanges, loads, stores),
+    )
+
+
+def _instructions(
+    t: Tiling, copies: float, places: float, iterations: float, exchanges: float, loads: float, stores: float
+) -> Instructions:
+    """`places` are the copies whose positions a thread has to work out."""
+    problem, schedule, reduction = t.problem, t.schedule, t.problem.reduction
     combines = iterations * t.combines + t.results * exchanges
     if schedule.slides:
         combines += (iterations + t.results) * t.results / schedule.axes[t.slide_axis].block
     elif not reduction.routes:
         combines += iterations * t.results * (t.walk_taps - 1 if schedule.walk_length else t.loops)
-    combines *= copies
+    combines, cells = combines * copies, iterations * t.cells * copies
     disorder = 2 * (not problem.in_order) + 2 * (not t.shares_in_order)
-    trips = copies * t.results * (min(fields, 2) * exchanges + steps * len(problem.written) * (transposes + (pack > 1)))
-    counted = [len(f.cells) if reduction.weighs else along.block for f, along, axis in zip(t.footprints, schedule.axes, problem.axes, strict=True) if axis.counts]  # fmt: skip
     looped = sum([f.span > 0 for f in t.footprints])
-    instructions = Instructions(
-        axes=places * len(t.axes) * (1 + (pack > 1 or transposes or t.lanes > 1) + 3 * (schedule.kernel == "scatter")),
-        windows=places * (looped + steps * (schedule.walk_length > 0)),
+    counted = [t.footprints[a] for a in t.axes if problem.axes[a].counts]
+    counts = sum([len(f.cells if reduction.weighs else f.windows) for f in counted])
+    return Instructions(
+        axes=places * len(t.axes),
+        windows=places * (looped + schedule.walk_length),
         iterations=iterations * looped * t.loops,
         steps=iterations * (schedule.walk_length > 0),
         rows=loads / len(t.footprints[-1].loads) * len(problem.read) + stores * len(problem.written),
         accesses=loads * len(problem.read) + stores * len(problem.written),
-        cells=iterations * cells * copies * ((problem.itemsize(SRC) < 4) + 2 * (len(problem.read) - 1)),
-        sums=(combines + iterations * cells * copies * reduction.weighs) * problem.is_sum,
+        cells=cells * ((problem.itemsize(SRC) < 4) + 2 * (len(problem.read) - 1)),
+        sums=(combines + cells * reduction.weighs) * problem.is_sum,
         maxima=combines * reduction.selects,
-        winners=combines * reduction.selects * (fields - 1) * (1 + disorder),
+        winners=combines * reduction.selects * (t.fields - 1) * (1 + disorder),
         routings=combines * reduction.routes,
-        leftovers=(combines + 2 * copies * t.results * exchanges) * reduction.routes * (fields - 1),
-        counts=places * sum(counted) * (iterations if reduction.weighs and t.loops else 1),
-        results=steps * copies * t.results * (len(problem.written) + (problem.is_sum and problem.itemsize(DST) > 2)),
-        exchanges=trips,
+        leftovers=(combines + 2 * copies * t.results * exchanges) * reduction.routes * (t.fields - 1),
+        counts=places * counts * (iterations if reduction.weighs and t.loops else 1),
         shuffles=copies * t.results * math.log2(t.lanes) * (3 if reduction.selects else 1),
-    )
-
-    def touched(role: int, width: float, spread: _Spread, granule: int, alignment: int = 0) -> float:
-        size, strides = problem.itemsize(role), [axis.strides[role] for axis in problem.axes]
-        run, runs = _runs(width * size, [(strides[a] * size * cells, n) for a, cells, n in spread], granule)
-        return runs * (1 + max(run - min(math.gcd(alignment * size, round(run)) if alignment else width * size, granule), 0) / granule)
-
-    loading = _spread(t, warp, vector if schedule.neighbours else 0, loads=True)
-    storing = _spread(t, min(warp * pack / t.lanes, t.program_blocks if transposes else 1024), 0 if transposes or not schedule.neighbours else vector, loads=False)
-    width = vector * cells / t.loads
-    stored = t.store * (1 if transposes else vector)
-    alignment, filled = _stored_runs(t)
-    store_lines = stores * sum([touched(role, stored, storing, _LINE, alignment) for role in problem.written])
-    per_store = stored * math.prod([n for _, _, n in storing])
-    sectors = problem.outputs / per_store * sum([touched(role, stored, storing, _SECTOR, alignment) for role in problem.written])
-    abandoned = problem.outputs / filled * sum([filled * problem.itemsize(r) % _SECTOR > 0 or alignment * problem.itemsize(r) % _SECTOR > 0 for r in problem.written])
-    if schedule.kernel == "scatter":
-        store_lines, sectors, abandoned, written = warp, problem.inputs, 0, 0
-    region = _region(t)
-    read *= math.prod([min(w.taps * w.scale / w.step, 1) for w in t.windows[:-1]])  # strides may skip rows
-    scratch = sum([min(problem.nbytes(r), device.l2_bytes / 2) for r in problem.read if problem.operand(r).scratch])
-    return Work(
-        instructions,
-        read_bytes=read,
-        written_bytes=written,
-        cached_bytes=min(scratch, read),
-        loaded_sectors=programs * sum([touched(role, 1, region, _SECTOR) for role in problem.read]),
-        stored_sectors=sectors,
-        partial_sectors=max(sectors - written / _SECTOR, 0),
-        abandoned_sectors=abandoned,
-        scattered=min(problem.inputs, problem.nbytes(DST) / _SECTOR) * (schedule.kernel == "scatter"),
-        lines=loads * sum([touched(role, width, loading, _LINE) for role in problem.read]) + store_lines,
-        shared_words=2 * trips,
-        waits=waits + (schedule.kernel == "scatter"),
-        long_waits=waits * min(problem.inputs / (programs * schedule.warps * warp * iterations * cells * copies), 1),
-        loads=loads * len(problem.read),
-        barriers=2 * (exchanges * min(fields, 2) + steps * (pack > 1 or transposes) + (t.lanes > 1)),
-        loaded_registers=copies * cells * len(problem.read) * (2 * t.results if schedule.slides else 1),
-        kept_registers=copies * t.results * fields * max(t.walk_taps, 1),
-        programs=programs,
-        warps=schedule.warps,
     )
 
 
@@ -228,65 +212,3 @@ def _exchanges(t: Tiling) -> int:
     """Along the shared axis, where a maximum may count a cell twice and a sum may not."""
     taps = t.shared_taps
     return taps.bit_length() + taps.bit_count() - 2 if t.problem.is_sum else (taps - 1).bit_length()
-
-
-def _spread(t: Tiling, threads: float, vector: float, loads: bool) -> _Spread:
-    """Where neighbouring threads lie: along which axes, how many cells apart, and how many of them."""
-    schedule, spread = t.schedule, []
-    if vector:
-        spread.append((schedule.plane_axis, vector, min(schedule.planes, t.windows[schedule.plane_axis].size) / vector))
-        threads /= schedule.planes / vector
-    for a in reversed(t.axes) if loads and t.lanes > 1 else ():
-        if (lanes := min(schedule.axes[a].lanes, threads)) > 1:
-            spread.append((a, t.windows[a].gap * (schedule.vector if a == t.last else 1), lanes))
-            threads /= lanes
-    for a in reversed(t.axes):
-        if threads > 1 and a != t.walk_axis:
-            w, blocks = t.windows[a], min(t.block_counts[a], threads)
-            positions = schedule.planes if a == schedule.plane_axis and schedule.neighbours else schedule.axes[a].block
-            spread.append((a, positions * (w.step / w.scale if loads and schedule.kernel != "scatter" else 1), blocks))
-            threads /= blocks
-    return spread
-
-
-def _region(t: Tiling) -> _Spread:
-    """The cells that a program reads. It gets each from L2 once, and then from L1."""
-    schedule, region, threads = t.schedule, [], float(t.program_blocks)
-    for a in reversed(t.axes):
-        w, blocks = t.windows[a], 1 if a == t.walk_axis else min(t.block_counts[a], threads)
-        threads /= blocks
-        positions = blocks * (schedule.walk_length if a == t.walk_axis else schedule.axes[a].block)
-        positions *= schedule.planes if a == schedule.plane_axis else 1
-        span = ((positions - 1) * w.step + w.last - w.first) / w.scale
-        cells = blocks if schedule.kernel == "scatter" or a == schedule.shared_axis else min(span, positions * w.taps)
-        region.append((a, 1.0, max(min(cells, w.source), 1)))
-    return region
-
-
-def _stored_runs(t: Tiling) -> tuple[int, float]:
-    """In elements of dst: what the start of a warp's store is a multiple of, and how many a program fills in one go."""
-    schedule, alignment, filled, threads, dense = t.schedule, _LINE, 1.0, float(t.program_blocks), 1
-    for a in sorted(t.axes, key=lambda a: t.problem.axes[a].strides.dst):
-        size, block = t.windows[a].size, schedule.axes[a].block
-        is_tiled = a == schedule.plane_axis and schedule.neighbours and a != t.last
-        if size == 1:
-            continue
-        if a == t.walk_axis or (block > 1 and dense > 1) or is_tiled or a == schedule.shared_axis:
-            alignment = math.gcd(alignment, dense if dense > 1 else size)
-        if filled == dense and a != t.walk_axis:
-            blocks = 1 if is_tiled else min(t.block_counts[a], threads)
-            filled *= min(blocks * block * (schedule.planes if a == schedule.plane_axis and schedule.neighbours else 1), size)
-            threads /= blocks
-        dense *= size
-    return alignment, filled
-
-
-def _runs(run: float, spread: list[tuple[float, float]], granule: int) -> tuple[float, float]:
-    """Bytes that are repeated at some strides so many times, as runs with no gap of a whole granule, and their count."""
-    runs = 1.0
-    for stride, times in sorted(spread):
-        if stride < run + granule and runs == 1:
-            run += (times - 1) * stride
-        else:
-            runs *= times
-    return run, runs

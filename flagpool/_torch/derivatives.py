@@ -20,7 +20,7 @@ def pooled(operator: Operator, image: Tensor, *options: Any) -> Tensor:
     is_mean = is_mean and len(options[0]) == operator.dims and image.dtype in FLOATS
     needs_no_indices = operator.is_max and not operator.adaptive
     if torch.compiler.is_compiling():
-        if needs_no_indices and not torch.compiler.is_exporting():
+        if needs_no_indices and not _internals.is_exporting():
             if image.requires_grad and torch.is_grad_enabled():
                 return custom_op(operator._replace(form="offsets"))(image, *options, True)[0]
             return custom_op(operator._replace(form="values"))(image, *options, True)

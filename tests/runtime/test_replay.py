@@ -18,7 +18,7 @@ from flagpool._schedule import choose
 from flagpool._torch import composites
 from tests.cases import DEVICE, assert_ran, operators_of, placed, planning_only
 from tests.choosers import preferring
-from tests.torch import test_drop_in, test_switch
+from tests.torch import test_compile, test_drop_in, test_switch
 
 _launches = []
 
@@ -96,6 +96,12 @@ def test_replayed_composites_are_still_unseen(native, name):
 
 def test_exports_are_still_the_same(native):
     test_drop_in.test_exported_graphs_are_the_same(contextlib.nullcontext, test_drop_in.SMALL)
+
+
+def test_compiled_autograd_takes_a_replayed_forward(native):
+    for _ in ("planned", "replayed"):
+        flagpool.report(reset=True)
+        test_compile.test_compiled_autograd_over_an_eager_forward()
 
 
 @pytest.mark.parametrize("indices", [False, True])

@@ -19,7 +19,7 @@ from flagpool._schedule.plan import plan
 from flagpool._schedule.validate import IllegalSchedule
 from tests.cases import specs
 
-MI300 = Device(304, 64, 4 * 2**20)
+MI300 = Device(304, 64, 4 * 2**20, 5300)
 
 
 def problems_of(workload):

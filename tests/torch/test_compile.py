@@ -43,7 +43,7 @@ def test_plain_compile_follows_the_switch():
     def model(x):
         return F.avg_pool2d(F.max_pool2d(x, 3, 2, 1), 7, 1, 3)
 
-    x, compiled = placed(torch.randn(1, 2, 8, 8), "channels_last"), torch.compile(model, fullgraph=True)
+    x, compiled = torch.randn(1, 2, 8, 8, device=DEVICE), torch.compile(model, fullgraph=True)
     everything = *operators_of("avg_pool2d"), *operators_of("max_pool2d")
     for switch, expected in (
         (

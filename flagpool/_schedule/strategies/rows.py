@@ -66,7 +66,7 @@ def _repeated(problem: Problem, schedule: Schedule, device: Device) -> Iterator[
     lanes, results = (math.prod(column) for column in list(zip(*schedule.axes, strict=True))[::-2])
     threads = max(lanes, 4 * device.warp_size)
     schedule = schedule._replace(rows=threads, warps=threads // device.warp_size)
-    moved = sum(map(problem.nbytes, (*problem.read, *problem.written))) / problem.outputs * results / lanes
+    moved = (problem.bytes_read + problem.bytes_written) / problem.outputs * results / lanes
     untouched = [a for a in range(len(problem.axes) - 1) if a not in problem.pooled]
     axis = max(untouched, key=lambda a: problem.windows[a].size, default=-1)
     planes = problem.windows[axis].size if untouched else 1

@@ -1,0 +1,71 @@
+"""How the loads and stores of a launch fall on the lines and sectors of the caches."""
+
+import math
+from typing import NamedTuple
+
+from flagpool._lowering.tiling import Tiling
+
+SECTOR, LINE = 32, 128  # the bytes that a cache fetches at once, and that it looks up at once
+
+
+class Access(NamedTuple):
+    """One load or store of a warp."""
+
+    width: float  # elements in each thread
+    spread: list[tuple[int, float, float]]  # of the threads: along which axis, how many cells apart, and how many
+    alignment: int = 0  # its start is a multiple of so many elements, if more is known than its width
+
+    @property
+    def elements(self) -> float:
+        return self.width * math.prod([threads for _, _, threads in self.spread])
+
+    def granules(self, t: Tiling, roles: tuple[int, ...], granule: int) -> float:
+        """How many it touches on average, summed over some operands."""
+        total, axes = 0.0, t.problem.axes
+        for role in roles:
+            size = t.problem.itemsize(role)
+            run, runs = self.width * size, 1.0  # bytes with no gap of a whole granule, and how many such runs
+            for stride, times in sorted([(axes[a].strides[role] * size * cells, n) for a, cells, n in self.spread]):
+                if stride < run + granule and runs == 1:
+                    run += (times - 1) * stride
+                else:
+                    runs *= times
+            aligned = math.gcd(self.alignment * size, round(run)) if self.alignment else self.width * size
+            total += runs * (1 + max(run - min(aligned, granule), 0) / granule)
+        return total
+
+
+def spread(t: Tiling, threads: float, vector: float, loads: bool) -> list[tuple[int, float, float]]:
+    """Of so many neighbouring threads. If each has a `vector` of channels, they lie along those first."""
+    schedule, found = t.schedule, []
+    if vector:
+        found.append((schedule.plane_axis, vector, min(schedule.planes, t.windows[schedule.plane_axis].size) / vector))
+        threads /= schedule.planes / vector
+    for a in reversed(t.axes) if loads and t.lanes > 1 else ():
+        if (lanes := min(schedule.axes[a].lanes, threads)) > 1:
+            found.append((a, t.windows[a].gap * (schedule.vector if a == t.last else 1), lanes))
+            threads /= lanes
+    for a in reversed(t.axes):
+        if threads > 1 and a != t.walk_axis:
+            w, blocks = t.windows[a], min(t.block_counts[a], threads)
+            positions = schedule.planes if a == schedule.plane_axis and schedule.neighbours else schedule.axes[a].block
+            found.append((a, positions * (w.step / w.scale if loads and schedule.kernel != "scatter" else 1), blocks))
+            threads /= blocks
+    return found
+
+
+def stored_runs(t: Tiling) -> tuple[int, float]:
+    """In elements of dst: what the start of a warp's store is a multiple of, and how many a program fills at once."""
+    schedule, alignment, filled, threads, dense = t.schedule, LINE, 1.0, float(t.program_blocks), 1
+    for a in t.problem.dst_order:
+        size, block = t.windows[a].size, schedule.axes[a].block
+        is_channels = a == schedule.plane_axis and schedule.neighbours
+        is_tiled = is_channels and a != t.last
+        if a == t.walk_axis or (block > 1 and dense > 1) or is_tiled or a == schedule.shared_axis:
+            alignment = math.gcd(alignment, dense if dense > 1 else size)
+        if filled == dense and a != t.walk_axis:
+            blocks = 1 if is_tiled else min(t.block_counts[a], threads)
+            filled *= min(blocks * block * (schedule.planes if is_channels else 1), size)
+            threads /= blocks
+        dense *= size
+    return alignment, filled
