@@ -48,7 +48,8 @@ def explanation(workload, direction):
     if problem is None:
         yield f"{direction}: the result is empty"
         return
-    yield f"{direction}: {problem.reduction.name}, {' '.join(each.type.name if each else '-' for each in problem.operands[:4])}"
+    types = " ".join(each.type.name if each else "-" for each in problem.operands[:4])
+    yield f"{direction}: {problem.reduction.name}, {types}"
     for axis in problem.axes:
         w = axis.windows
         window = (
@@ -56,7 +57,7 @@ def explanation(workload, direction):
         )
         yield f"  axis {w.source}>{w.size}: {window}; strides {axis.strides.src} and {axis.strides.dst}"
     chosen, made = choose.choose(problem, H100), plan(problem, H100)
-    yield f"  chosen: {chosen.strategy}, {chosen.seconds * 1e6:.1f} µs by estimate, {made.scratch_bytes:,} bytes of scratch"
+    yield f"  chosen: {chosen.strategy}, {chosen.seconds * 1e6:.1f} µs estimated, {made.scratch_bytes:,} scratch bytes"
     for each, step in zip(made.passes, made.steps, strict=True):
         buffers = [
             f"{each.problem.nbytes(role):,} bytes of {each.problem.operand(role).type.name}"

@@ -24,7 +24,7 @@ from flagpool._lowering.tiling import Tiling
 from flagpool._ops.contract import describe
 from flagpool._runtime.build import build
 from flagpool._runtime.executable import Executable, hardware
-from flagpool._schedule import choose, estimate
+from flagpool._schedule import choose, estimate, series, single
 from flagpool._schedule.device import Device
 from flagpool._schedule.plan import assembled
 
@@ -50,11 +50,12 @@ def _problem(workload, direction):
     return describe(workload.call(direction))[0]
 
 
-def _plans(device, within, job):
-    """Those of every candidate whose estimate is within so many times the best."""
+def _plans(device, within, most, job):
+    """Those of the chosen candidate, and of the `most` best others that are within so many times the best estimate."""
     problem = _problem(*job)
-    found = choose.candidates(problem, device)
-    near = [candidate for candidate in found if candidate.seconds <= within * found[0].seconds]
+    chosen, found = choose.choose(problem, device), choose.candidates(problem, device)
+    others = [each for each in found if each.seconds <= within * found[0].seconds and each.passes != chosen.passes]
+    near = [chosen, *others[:most]]
     return [(candidate, assembled(problem, candidate.passes, device)) for candidate in near]
 
 
@@ -62,11 +63,11 @@ def _compile(target, kernel):
     build(kernel, target)
 
 
-def measure(sets, within, path):
+def measure(sets, within, most, path):
     device, target = hardware(torch.device("cuda:0"))
     jobs = [(workload, direction) for workload in workloads.load(sets=sets) for direction in workload.directions]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        offers = list(pool.map(functools.partial(_plans, device, within), jobs, chunksize=8))
+        offers = list(pool.map(functools.partial(_plans, device, within, most), jobs, chunksize=8))
         kernels = {step.launch.kernel for offer in offers for _, plan in offer for step in plan.steps}
         print(f"{len(jobs)} calls have {sum(map(len, offers))} candidates and {len(kernels)} kernels", flush=True)
         list(pool.map(functools.partial(_compile, target), kernels, chunksize=4))
@@ -115,8 +116,8 @@ def _listed(results):
 def _restored(row):
     """The problem, its device, and each timing whose passes today's planner still knows, with their work."""
     problem, device = _problem(workloads.named(row["workload"]), row["direction"]), Device(*row["device"])
-    parts = {problem, *(each for _, problems in choose.series(problem, device) for each in problems)}
-    passes = [each for part in parts for candidate in choose.launches(part, device) for each in candidate.passes]
+    parts = {problem, *(each for _, problems in series.every(problem, device) for each in problems)}
+    passes = [each for part in parts for candidate in single.every(part, device) for each in candidate.passes]
     problems = {zlib.crc32(repr(each).encode()): each for each in {each.problem for each in passes}}
     timings = []
     for us, strategy, listed in row["timings"]:
@@ -163,7 +164,7 @@ def regret_table(scores):
 
 
 def fitted(rows):
-    """The prices whose estimates best tell the candidates of one call apart, and to a lesser degree, its time."""
+    """The prices with little regret, whose estimates tell the candidates of a call apart, and less so, its time."""
     import numpy
     from scipy.optimize import least_squares
 
@@ -177,11 +178,16 @@ def fitted(rows):
     def residuals(logarithms):
         found, trial = [0.3 * (logarithms - start)], prices(logarithms)  # a price that no row bears on stays as it is
         for device, timings in calls:
-            errors = numpy.log([_estimated(works, device, trial) * 1e6 / us for us, _, _, works in timings])
-            found.append(errors - 0.7 * errors.mean())
+            estimates = numpy.log([_estimated(works, device, trial) * 1e6 for *_, works in timings])
+            times = numpy.log([us for us, *_ in timings])
+            losses, errors = times - times.min(), estimates - times
+            weights = numpy.exp(-losses / 2)  # a candidate far from the best matters less
+            found.append(weights * (errors - 0.75 * numpy.average(errors, weights=weights)))
+            chances = numpy.exp((estimates.min() - estimates) / 0.04)  # of being chosen, made smooth
+            found.append([3 * numpy.average(losses, weights=chances)])
         return numpy.concatenate(found)
 
-    return prices(least_squares(residuals, start, loss="soft_l1", f_scale=0.1, diff_step=1e-4, max_nfev=20).x)
+    return prices(least_squares(residuals, start, loss="soft_l1", f_scale=0.3, diff_step=1e-4, max_nfev=20).x)
 
 
 def main():
@@ -189,13 +195,14 @@ def main():
     parser.add_argument("rows", nargs="*", default=["result-candidates.jsonl.gz"], help="gzipped JSON lines")
     parser.add_argument("--sets", default="field,sweep", help="as for the benchmark")
     parser.add_argument("--within", type=float, default=math.inf, help="skip estimates over so many times the best")
+    parser.add_argument("--most", type=int, help="time only so many of the candidates that lost, by estimate")
     parser.add_argument("--score", action="store_true")
     parser.add_argument("--fit", action="store_true")
     options = parser.parse_args()
     if not (options.score or options.fit):
         if not torch.cuda.is_available():
             parser.error("timing needs a GPU; --score and --fit do not")
-        measure(options.sets.split(","), options.within, options.rows[0])
+        measure(options.sets.split(","), options.within, options.most, options.rows[0])
     rows = [row for path in options.rows for row in read(path)]
     print(fitted(rows) if options.fit else regret_table(list(scored(rows))))
 

@@ -170,7 +170,7 @@ def hidden_from_dynamo(function: Function) -> Function:
 
 
 def wrap_inductor(around: Callable[[Callable[[], Any], torch.fx.GraphModule, Sequence[Any]], Any]) -> bool:
-    """Has plain torch.compile call `around(compile, graph, inputs)`, if it can. That imports neither Dynamo nor Inductor."""
+    """Has plain torch.compile call `around(compile, graph, inputs)`, if it can, without importing Dynamo."""
     wrapper = _private("_TorchCompileInductorWrapper")
     if wrapper is None:
         return False
@@ -186,7 +186,7 @@ def wrap_inductor(around: Callable[[Callable[[], Any], torch.fx.GraphModule, Seq
 
 
 def guard_on(module: str, attribute: str) -> bool:
-    """Makes Dynamo compile the current frame again when a global changes. It builds guards after the backend returns."""
+    """Makes Dynamo compile the current frame again when a global changes. It builds guards after the backend."""
     try:
         from torch._dynamo.guards import GuardBuilder, install_guard
         from torch._dynamo.source import AttrSource

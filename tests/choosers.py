@@ -4,10 +4,10 @@ import random
 
 from flagpool._lowering.schedule import ONE_CELL, PLAIN, AxisSchedule, Schedule
 from flagpool._lowering.tiling import Tiling
-from flagpool._schedule import choose
+from flagpool._schedule import series, single
 from flagpool._schedule.budget import is_affordable
-from flagpool._schedule.choose import Candidate, Pass
 from flagpool._schedule.device import H100
+from flagpool._schedule.single import Candidate, Pass
 from flagpool._schedule.validate import tiling_of
 
 
@@ -44,10 +44,10 @@ def preferring(*wanted):
 
     def chooser(problem, device):
         device = device if device.warp_size <= 64 else H100  # the interpreter runs what a GPU would
-        found = list(choose.launches(problem, device))
-        for name, problems in choose.series(problem, device):
+        found = list(single.every(problem, device))
+        for name, problems in series.every(problem, device):
             if name in wanted:
-                found.append(_joined(name, [min(choose.launches(each, device), key=merit) for each in problems]))
+                found.append(series.joined(name, [min(single.every(each, device), key=merit) for each in problems]))
         return min(found, key=merit)
 
     return chooser
@@ -59,16 +59,16 @@ def drawing(seed):
     def chooser(problem, device):
         device = device if device.warp_size <= 64 else H100  # the interpreter runs what a GPU would
         rng = random.Random(seed)
-        series = list(choose.series(problem, device))
-        name, problems = rng.choice(series) if series and rng.random() < 0.4 else ("drawn", [problem])
-        return _joined(name, [_drawn(random.Random(rng.random()), each, device) for each in problems])
+        offered = list(series.every(problem, device))
+        name, problems = rng.choice(offered) if offered and rng.random() < 0.4 else ("drawn", [problem])
+        return series.joined(name, [_drawn(random.Random(rng.random()), each, device) for each in problems])
 
     return chooser
 
 
 def _drawn(rng, problem, device):
     if rng.random() < 0.4:
-        offered = list(choose.launches(problem, device))
+        offered = list(single.every(problem, device))
         strategy = rng.choice(sorted({candidate.strategy for candidate in offered}))
         return rng.choice([candidate for candidate in offered if candidate.strategy == strategy])
     while True:
@@ -104,7 +104,3 @@ def _any_schedule(rng, problem):
     planes = rng.choice([2, 4, 8]) if plane_axis >= 0 else 1
     tile = plane_axis, planes, planes > 1 and rng.random() < 0.5, rng.choice([128, 256]), 4, rng.random() < 0.3
     return Schedule(tuple(axes), rng.choice([1, 1, 2, 4, 8]), *tile, walk_length, slides, shared)
-
-
-def _joined(name, parts):
-    return Candidate(sum(part.seconds for part in parts), name, sum((part.passes for part in parts), ()))

@@ -30,11 +30,14 @@ ALL = ("indices", "offsets", "values")
 CASES = {
     "tiny": case("avg_pool3d", (1, 2, 4, 5, 6), window(3, 2, ceil_mode=True), "tiny"),
     "tiny max": case("max_pool2d", (1, 2, 7, 8), window(3, 2, dilation=2), "tiny", forms=ALL),
-    "disjoint rows": case("avg_pool3d", (1, 4, 4, 4, 16), {"kernel_size": 2}, "unrolled, row vectors, vector stores", dtype="bfloat16"),
+    "disjoint rows": case(
+        "avg_pool3d", (1, 4, 4, 4, 16), {"kernel_size": 2}, "unrolled, row vectors, vector stores", dtype="bfloat16"
+    ),
     "counted rows": case("avg_pool2d", (1, 2, 5, 16), window(3, **UNCOUNTED), "unrolled, row vectors, vector stores"),
     "odd rows": case("avg_pool2d", (2, 8, 5, 7), window(3, 2, **UNCOUNTED), "repeats, packed stores"),
     "walked rows": case("avg_pool3d", (1, 1, 9, 5, 8), window(3, **UNCOUNTED), "walk", dtype="float32"),
     "uneven rows": case("adaptive_avg_pool2d", (1, 8, 17, 22), {"output_size": (2, 3)}, "loop, lanes"),
+    "bins": case("adaptive_avg_pool3d", (1, 8, 9, 9, 19), {"output_size": 2}, "bins"),
     "resized rows": case("adaptive_avg_pool3d", (1, 1, 21, 7, 11), {"output_size": (16, 5, 7)}, "walk"),
     "enlarged rows": case("adaptive_avg_pool1d", (2, 8, 3), {"output_size": 50}, "loop, packed stores"),
     "whole rows": case("adaptive_avg_pool2d", (1, 4, 12, 24), {"output_size": 1}, "lanes", dtype="float64"),
@@ -45,21 +48,29 @@ CASES = {
     "shared row, walked": case("avg_pool3d", (1, 1, 7, 8, 9), window(7), "sharing, walk"),
     "shared channels": case("avg_pool2d", (1, 8, 6, 9), window(5), "sharing, channels", CL),
     "passes": case("avg_pool3d", (1, 2, 7, 8, 8), window(7, **UNCOUNTED), "by_axes"),
-    "passes by layout": case("avg_pool3d", (1, 2, 8, 6, 8), window(3, 2), "by_axes, transposition", {"permute": [0, 1, 4, 3, 2]}),
+    "passes by layout": case(
+        "avg_pool3d", (1, 2, 8, 6, 8), window(3, 2), "by_axes, transposition", {"permute": [0, 1, 4, 3, 2]}
+    ),
     "passes by chunk": case("adaptive_avg_pool2d", (1, 1, 33, 40), {"output_size": 1}, "by_chunks", dtype="float32"),
     "max of rows": case("max_pool2d", (1, 4, 8, 16), window(3, 2), "unrolled, row vectors, vector stores", forms=ALL),
     "max of odd rows": case("max_pool1d", (2, 8, 7), window(3), "repeats, packed stores"),
     "max walked": case("max_pool3d", (1, 1, 4, 4, 4), window(3), "walk", dtype="float32", forms=("offsets", "values")),
     "max of uneven rows": case("adaptive_max_pool2d", (1, 2, 23, 22), {"output_size": (2, 3)}, "lanes, loop, scatter"),
-    "max of large windows": case("max_pool2d", (1, 2, 16, 16), {"kernel_size": 8}, "lanes, scatter", forms=("offsets", "values")),
+    "max of large windows": case(
+        "max_pool2d", (1, 2, 16, 16), {"kernel_size": 8}, "lanes, scatter", forms=("offsets", "values")
+    ),
     "max of channels": case("max_pool2d", (1, 8, 7, 7), window(3, 2), "channels", CL),
     "max transposed": case("adaptive_max_pool3d", (1, 8, 2, 6, 6), {"output_size": 2}, "transposition", CL),
     "max shared": case("max_pool2d", (1, 2, 9, 11), window(7), "sharing", forms=ALL),
-    "passes of max": case("max_pool3d", (1, 1, 9, 8, 8), window(7), "by_axes, sharing, slide, handed-on winners", forms=ALL),
+    "passes of max": case(
+        "max_pool3d", (1, 1, 9, 8, 8), window(7), "by_axes, sharing, slide, handed-on winners", forms=ALL
+    ),
     "passes of max, looped": case("max_pool2d", (1, 4, 12, 9), window(9), "by_axes, loop", CL),
-    "passes of max, out of order": case("adaptive_max_pool3d", (1, 2, 15, 4, 3), {"output_size": (2, 5, 4)}, "by_axes, disorder"),
+    "passes of max, out of order": case(
+        "adaptive_max_pool3d", (1, 2, 15, 4, 3), {"output_size": (2, 5, 4)}, "by_axes, disorder"
+    ),
     "passes of max by chunk": case("max_pool1d", (1, 2, 1100), {"kernel_size": 1100}, "by_chunks", forms=ALL),
-}  # fmt: skip
+}
 
 _COMMON = ("tiny", "unrolled", "loop", "row vectors", "vector stores", "repeats", "channels", "sharing")
 EVERY_FEATURE = {
@@ -104,7 +115,10 @@ def kernels():
 
 def compile_all(name, step=1):
     target = Target("hip", name, 64) if name.startswith("gfx") else Target("cuda", int(name[3:]), 32)
-    print(*(build(kernel, target).name for kernel in kernels()[:: int(step)]))
+    for kernel in kernels()[:: int(step)]:
+        compiled = build(kernel, target)
+        assert "16x2" not in compiled.asm.get("ptx", "").replace("f16x2", ""), "ptxas can get packed integers wrong"
+        print(compiled.name)
 
 
 def run_all():

@@ -117,7 +117,7 @@ trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(2, 1, 2, 2, 2)))
     ids=["set", "disabled", "broken", "unset"],
 )
 def test_the_environment_variable_needs_no_launcher(tmp_path, installed, environment, expected):
-    program = "import sys, torch; print('flagpool' in sys.modules, 'flagpool' in sys.modules and sys.modules['flagpool'].is_enabled())"
+    program = "import sys, torch; it = sys.modules.get('flagpool'); print(bool(it), bool(it) and it.is_enabled())"
     assert succeeds("-c", program, cwd=tmp_path, **environment, **installed) == expected + "\n"
 
 

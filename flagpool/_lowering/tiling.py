@@ -22,12 +22,13 @@ class Tiling:
         self.walk_axis = problem.pooled[0] if schedule.walk_length else -1
         self.slide_axis = problem.pooled[0] if schedule.slides else -1
         self.footprints, self.iterations, self.block_counts = [], [], []
+        stepped = self.walk_axis, self.slide_axis, schedule.shared_axis  # a cell at a time
         for a, (windows, axis) in enumerate(zip(self.windows, schedule.axes, strict=True)):
-            reads_a_cell = a in (self.walk_axis, self.slide_axis, schedule.shared_axis)
-            cell = AxisSchedule(windows.length, 1) if a == self.walk_axis and problem.reduction.routes else ONE_CELL
-            f = footprint(windows, cell if reads_a_cell else axis, schedule.vector if a == self.last else 1)
+            if a in stepped:
+                axis = AxisSchedule(windows.length, 1) if a == self.walk_axis and problem.reduction.routes else ONE_CELL
+            f = footprint(windows, axis, schedule.vector if a == self.last else 1)
             self.footprints.append(f)
-            self.iterations.append(ceil_div(windows.extent(axis.block), f.span) if f.span and not reads_a_cell else 1)
+            self.iterations.append(ceil_div(windows.extent(axis.block), f.span) if f.span and a not in stepped else 1)
             self.block_counts.append(self._block_count(a))
         self.loops = math.prod(self.iterations) > 1
         self.lanes = math.prod([axis.lanes for axis in schedule.axes])

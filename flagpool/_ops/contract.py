@@ -86,12 +86,13 @@ def _problem(call: Call, leading: Sequence[int], pooling: Pooling, written: Sequ
     src, src_winners, dst, dst_winners = call.tensors[0], *(*call.tensors[2:], None)[:1], *(*written, None)[:2]
     layouts = (src, dst, src_winners, dst_winners)
     windows = [*map(geometry.untouched, leading), *pooling.windows]
+    windows = [w.transposed() for w in windows] if operator.backward else windows
     counts = [*[None] * len(leading), *pooling.counts]
     winners = [(0, False)] * len(leading) + _winners(operator, pooling.windows)
     axes = [
-        Axis(w.transposed() if operator.backward else w, Strides(*(t.strides[a] if t else 0 for t in layouts)), count, *winner)
+        Axis(w, Strides(*(t.strides[a] if t else 0 for t in layouts)), count, *winner)
         for a, (w, count, winner) in enumerate(zip(windows, counts, winners, strict=True))
-    ]  # fmt: skip
+    ]
     channels = len(leading) - 1
     if axes[channels].strides[DST] == 1 and any(axis.windows.size > 1 for axis in axes[channels + 1 :]):
         axes.append(axes.pop(channels))

@@ -36,6 +36,9 @@ class Problem:
     irregular: bool = False  # adaptive windows that are not worth compiling in: each input size has its own
     in_order: bool = True  # earlier passes took only inner axes, so that of two equal cells the first one wins
 
+    def __hash__(self) -> int:
+        return hash(self.windows)  # the planner asks at every step, and all the fields would take too long
+
     @cached_property
     def outputs(self) -> int:
         return math.prod(axis.windows.size for axis in self.axes)

@@ -1,7 +1,7 @@
 """Gets kernels compiled, several at once, and off the program's own thread.
 
-Each request has a thread, so Ctrl-C only ever stops the wait for one. That thread looks in Triton's cache, and on a miss
-leaves the work to another process: most of compiling holds the GIL.
+Each request has a thread, so Ctrl-C only ever stops the wait for one. That thread looks in Triton's cache, and on a
+miss leaves the work to another process: most of compiling holds the GIL.
 """
 
 import atexit
@@ -37,7 +37,7 @@ _state = _State()
 
 
 def request(kernel: Kernel, target: Target, device: int, here: bool = False) -> Future[Any]:
-    """The compiled kernel, not yet loaded. `here` is for one that the program waits for: no process need start first."""
+    """The compiled kernel, not yet loaded. `here` is for one that is waited for: no process need start first."""
     if (kernel, device) not in _state.requests:
         _state.requests.setdefault((kernel, device), in_background(_compiled, kernel, target, here))
     return _state.requests[kernel, device]

@@ -1,4 +1,4 @@
-"""Builds a shared library: `python native_build.py LIBRARY COMMAND...`. It is a script, so that it can outlive a program.
+"""Builds a shared library: `python native_build.py LIBRARY COMMAND...`. As a script, it can outlive a program.
 
 Of the processes that start at once, one builds and the others wait. The library appears whole or not at all. If the
 compiler refuses, its words are left in LIBRARY.log, and nobody tries again until that file is removed.

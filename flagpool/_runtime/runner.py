@@ -110,7 +110,7 @@ def _key(call: Call) -> tuple[Any, ...]:
 
 
 def _planned(call: Call) -> Executable:
-    """Threads that meet the same new call each plan it, which is cheaper than a lock that Ctrl-C or a fork can strand."""
+    """Threads that meet the same new call each plan it, since Ctrl-C or a fork could strand a lock."""
     key = _key(call)
     found = _plans.get(key)
     if found is None:

@@ -1,8 +1,13 @@
 """What a kernel may unroll and still compile in a second or two, with its results in registers."""
 
+import itertools
+
+from flagpool._lowering.footprint import footprint
+from flagpool._lowering.schedule import Schedule
 from flagpool._lowering.tiling import Tiling
 from flagpool._problem.operands import SRC
-from flagpool._problem.windows import Windows
+from flagpool._problem.problem import Problem
+from flagpool._problem.windows import Windows, power_of_two
 from flagpool._schedule.device import REGISTER_FILE, Device
 
 MAX_LOADS = 48
@@ -10,6 +15,7 @@ MAX_PERIOD = 8  # positions after which a pattern of windows repeats, if it is t
 _MAX_LENGTH = 32  # of an unrolled window along one axis
 _MAX_WORK = 25_000  # accesses times operations, because Triton's layout passes visit every such pair
 _MAX_REGISTERS = 80  # for a thread's partial results. Beyond this, or twice as many cells, the compiler spills
+_MAX_REPEATS = 16
 _MAX_SHARED_BYTES = 32 * 1024  # every GPU gives a program this much without being asked
 MAX_THREADS = 1024
 
@@ -19,6 +25,21 @@ def can_unroll(w: Windows, irregular: bool) -> bool:
     if irregular:
         return max(w.step, w.scale) <= MAX_PERIOD <= min(w.size, w.source)
     return w.scale <= MAX_PERIOD and w.length <= _MAX_LENGTH
+
+
+def most_repeats(problem: Problem, schedule: Schedule) -> int:
+    """How many copies of its block a thread can load at once, as a power of two."""
+    cells = len(problem.read) * (schedule.vector if schedule.axes[-1].taps else 1)
+    for a in problem.pooled:
+        cells *= len(footprint(problem.windows[a], schedule.axes[a], 1).cells)
+    return min(power_of_two(_MAX_REGISTERS // max(cells, 1) + 1), _MAX_REPEATS)
+
+
+def fits_in_scratch(problem: Problem, passes: tuple[Problem, ...]) -> bool:
+    """Twice the larger of input and output, in float32 or better. Two buffers are alive at a time."""
+    buffers = [0, *(each.bytes_written for each in passes[:-1])]
+    limit = 2 * max(problem.inputs, problem.outputs) * max(problem.itemsize(SRC), 4)
+    return max(map(sum, itertools.pairwise(buffers))) <= limit
 
 
 def is_affordable(t: Tiling, device: Device) -> bool:

@@ -1,6 +1,6 @@
 """How long a launch takes. `count` says what it does, and `seconds` prices that.
 
-A launch is about as slow as the busiest of five things: memory, the L2 cache, the L1 cache, the issuing of instructions,
+A launch is about as slow as the busiest of five things: memory, the L2 cache, the L1 cache, issuing instructions,
 and threads that wait while too few others are resident. Its last programs then finish on a GPU that is emptying.
 """
 
@@ -57,7 +57,7 @@ class Work(NamedTuple):
 
 
 class Prices(NamedTuple):
-    """Fitted by `python -m benchmark.tune --fit`. Times are nanoseconds, and memory's are in bytes moved."""
+    """Fitted by `python -m benchmark.tune --fit`. Those of memory are in bytes, and times in nanoseconds."""
 
     instructions: Instructions
     launch: float
@@ -83,9 +83,42 @@ class Prices(NamedTuple):
 
 _ISSUE = 0.14  # nanoseconds for a warp's instruction: four a cycle
 PRICES = Prices(
-    Instructions(axes=0.75, windows=27, iterations=6.7, steps=29, rows=1.5, accesses=3.2, cells=0.83, sums=0.37, maxima=4.4, winners=2.3, routings=1.8, leftovers=2.6, counts=12, shuffles=6.1),
-    launch=1900, read_byte=1.2, written_byte=1.1, cached_share=0.27, abandoned_sector=140, scattered=95, stored_sector=0.95, partial_sector=0.44, line=0.42, shared_word=0.76, start=580, wait=230, barrier=9, serial=5, registers=26, loaded_register=0.2, kept_register=0.82, overlap=3.4, tail=0.46,
-)  # fmt: skip
+    Instructions(
+        axes=0.75,
+        windows=27,
+        iterations=6.7,
+        steps=29,
+        rows=1.5,
+        accesses=3.2,
+        cells=0.83,
+        sums=0.37,
+        maxima=4.4,
+        winners=2.3,
+        routings=1.8,
+        leftovers=2.6,
+        counts=12,
+        shuffles=6.1,
+    ),
+    launch=1900,
+    read_byte=1.2,
+    written_byte=1.1,
+    cached_share=0.27,
+    abandoned_sector=140,
+    scattered=95,
+    stored_sector=0.95,
+    partial_sector=0.44,
+    line=0.42,
+    shared_word=0.76,
+    start=580,
+    wait=230,
+    barrier=9,
+    serial=5,
+    registers=26,
+    loaded_register=0.2,
+    kept_register=0.82,
+    overlap=3.4,
+    tail=0.46,
+)
 
 
 def seconds(work: Work, device: Device, prices: Prices = PRICES) -> float:
@@ -114,7 +147,9 @@ def least_seconds(read: float, written: float, device: Device) -> float:
 
 def count(t: Tiling, device: Device) -> Work:
     problem, schedule, warp = t.problem, t.schedule, device.warp_size
-    read, written = problem.bytes_read, problem.bytes_written
+    # A stride beyond the window skips whole rows.
+    read = problem.bytes_read * math.prod([min(w.taps * w.scale / w.step, 1) for w in t.windows[:-1]])
+    written = problem.bytes_written
     if schedule.kernel == "fill":
         return Work(t.programs, schedule.warps, written, written / SECTOR)
 
@@ -139,7 +174,6 @@ def count(t: Tiling, device: Device) -> Work:
     ragged = sum([any(n * problem.itemsize(role) % SECTOR for n in (filled, alignment)) for role in problem.written])
     if scatters := schedule.kernel == "scatter":
         store_lines, sectors, ragged, written = warp, problem.inputs, 0, 0
-    read *= math.prod([min(w.taps * w.scale / w.step, 1) for w in t.windows[:-1]])  # strides may skip rows
     scratch = sum([min(problem.nbytes(r), device.l2_bytes / 2) for r in problem.read if problem.operand(r).scratch])
     places = copies / (vector if schedule.neighbours else schedule.planes)
     return Work(

@@ -1,6 +1,6 @@
 """Splits a problem into passes, each a problem of its own, with a dense buffer between one and the next.
 
-A buffer of sums is float32 (float64 for double), so that the result is still rounded once. One of maxima has their type.
+A buffer of sums is float32 (float64 for double), so that the result is rounded once. One of maxima has their type.
 """
 
 from collections.abc import Sequence
@@ -14,24 +14,23 @@ from flagpool._problem.windows import Windows, untouched
 _HUGE_WINNER = 2**29  # from here on, the sum of two would not fit a 32-bit kernel
 
 
-def chained(problem: Problem, steps: Sequence[dict[int, Windows]], kept: int) -> list[Problem]:
-    """Each step has the windows of the axes that it pools. The first `kept` buffers are laid out like src."""
+def chained(problem: Problem, steps: Sequence[dict[int, Windows]], keeps_layout: bool = False) -> tuple[Problem, ...]:
+    """Each step has the windows of the axes that it pools. The buffers are laid out like dst, or else like src."""
     axes, final = range(len(problem.axes)), len(steps) - 1
     like_src = sorted(axes, key=lambda a: -problem.axes[a].strides.src)
     value = problem.operand(SRC).type
-    pooling = [number for number, step in enumerate(steps) if step]  # the other steps only copy
-    by_the_output = 0 if problem.reduction.routes else final if problem.reduction.selects else pooling[-1]
+    by_the_output = 0 if problem.reduction.routes else final
     sizes = [w.source for w in problem.windows]
     src, src_winners = problem.operands[SRC], problem.operands[SRC_WINNERS]
     src_strides = [(axis.strides.src, axis.strides.src_winners) for axis in problem.axes]
     passes, done = [], set[int]()
     for number, step in enumerate(steps):
         windows = [step.get(a, untouched(sizes[a])) for a in axes]
-        sizes, order = [w.size for w in windows], like_src if number < kept else axes
+        sizes, order = [w.size for w in windows], like_src if keeps_layout and number < final else axes
         dst, dst_winners = problem.operands[DST], problem.operands[DST_WINNERS]
         dst_strides = [(axis.strides.dst, axis.strides.dst_winners) for axis in problem.axes]
         if number < final:
-            holds_sums = not problem.reduction.selects and pooling[0] <= number < pooling[-1]
+            holds_sums = not problem.reduction.selects and step  # an empty step only copies
             buffer = Operand(FP32 if holds_sums and value.size < 4 else value, scratch=True)
             dst, dst_winners = buffer, _winners_after(problem, done | set(step))
             dst_strides = [(stride, stride * bool(dst_winners)) for stride in strides_in_order(sizes, order)]
@@ -53,14 +52,14 @@ def chained(problem: Problem, steps: Sequence[dict[int, Windows]], kept: int) ->
                     problem,
                     axes=tuple(parts),
                     operands=(src, dst, src_winners, dst_winners, problem.operands[FLAG]),
-                    divisor=problem.divisor if number == pooling[-1] else 1,
+                    divisor=problem.divisor if number == final else 1,
                     in_order=is_in_order,
                 )
             )
         )
         src, src_winners, src_strides = dst, dst_winners, dst_strides
         done |= set(step)
-    return passes
+    return tuple(passes)
 
 
 def _winners_after(problem: Problem, done: set[int]) -> Operand | None:

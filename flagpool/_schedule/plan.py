@@ -7,8 +7,10 @@ from flagpool._lowering.tiling import Tiling
 from flagpool._problem.operands import DST, DST_WINNERS, FLAG, ROLES, SRC, SRC_WINNERS
 from flagpool._problem.problem import Problem
 from flagpool._problem.windows import ceil_div
-from flagpool._schedule.choose import Pass, choose, zeroing
+from flagpool._schedule.choose import choose
 from flagpool._schedule.device import Device
+from flagpool._schedule.search import Pick
+from flagpool._schedule.single import Pass, zeroing
 from flagpool._schedule.strategies import tiny
 from flagpool._schedule.validate import validate
 
@@ -36,8 +38,8 @@ def assembled(problem: Problem, passes: tuple[Pass, ...], device: Device) -> Pla
         validate(each.problem, each.schedule)
     has_flag = any(Tiling(each.problem, each.schedule).fields > 2 for each in passes)
     if has_flag:  # hand-made indices can defeat the passes, and then the call is done again in one
-        ((_, schedule),) = tiny.candidates(problem, device)
-        passes = (zeroing(problem, FLAG, device), *passes, Pass("redo", problem, schedule._replace(kernel="redo")))
+        _, schedule = tiny.candidate(problem, device, Pick({}))
+        passes = (zeroing(problem, FLAG), *passes, Pass("redo", problem, schedule._replace(kernel="redo")))
 
     # A buffer lives for two passes. So they take turns: one at the start of the block, the next at its end.
     sizes = [[_buffer_bytes(each.problem, role) for role in (DST, DST_WINNERS)] for each in passes]

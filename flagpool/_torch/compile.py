@@ -106,7 +106,7 @@ def _rules_digest() -> str:
 
 
 def table() -> dict[Any, Callable[..., Any]]:
-    """Inductor's decompositions, with our rules before its own. Inductor pickles this function, so it has a plain name."""
+    """Inductor's decompositions, with our rules before its own. It pickles this function, hence the plain name."""
     rules = _internals.inductor_decompositions()
     for operator in OPERATORS:
         if _graph and operator.family in _graph.families:

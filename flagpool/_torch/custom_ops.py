@@ -1,7 +1,7 @@
 """The operators as `torch.ops.flagpool.*`, which torch.compile can put in a graph.
 
-Each has the arguments of its ATen twin, none of them optional, and then `keep_layout`. The private ones are the forms of
-`max_pool` without indices; their backward takes the size and strides of the input, and not the tensor.
+Each has the arguments of its ATen twin, none of them optional, and then `keep_layout`. The private ones are the forms
+of `max_pool` without indices; their backward takes the size and strides of the input, and not the tensor.
 """
 
 import functools
@@ -43,15 +43,14 @@ def compute(operator: Operator, *args: Any) -> Any:
     with _internals.no_torch_function():
         *arguments, keep_layout = _with_layout(operator, args)
         if args[0].device.type == _environment.device_type():
-            call = runner.call_of(
-                operator,
-                arguments,
-                keep_layout,
-                takes_masks=operator.is_max and not operator.adaptive and not operator.backward,
-            )
+            call = runner.call_of(operator, arguments, keep_layout, takes_masks=_is_fixed_max_forward(operator))
             if done := runner.run(call, arguments):
                 return done[0]
         return _through_aten(operator, False, *args)
+
+
+def _is_fixed_max_forward(operator: Operator) -> bool:
+    return operator.is_max and not operator.adaptive and not operator.backward
 
 
 def _with_layout(operator: Operator, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -71,11 +70,11 @@ def _through_aten(operator: Operator, is_fake: bool, *args: Any) -> Any:
             if is_fake
             else gradient_from_offsets(operator, first, image, arguments[2:-1], arguments[-1])
         ]
-    elif operator.is_max and not operator.adaptive and not operator.backward:
+    elif _is_fixed_max_forward(operator):
         results = _max_through_aten(operator, is_fake, *arguments)
     else:
-        results = safely(operator, aten_op(operator), *arguments)
-        results = results if isinstance(results, tuple) else [results]
+        stock = safely(operator, aten_op(operator), *arguments)
+        results = list(stock) if isinstance(stock, tuple) else [stock]
 
     channels = innermost_channels(operator, image, keep_layout)
     order = sorted(range(len(image.shape)), key=lambda dim: dim == channels)

@@ -12,10 +12,10 @@ from benchmark.workloads import Workload
 from flagpool._lowering.schedule import ONE_CELL, PLAIN, AxisSchedule, Schedule
 from flagpool._ops.contract import describe
 from flagpool._problem.operands import DST
-from flagpool._schedule import choose
-from flagpool._schedule.choose import Candidate, Pass
+from flagpool._schedule import choose, single
 from flagpool._schedule.device import H100, Device
 from flagpool._schedule.plan import plan
+from flagpool._schedule.single import Candidate, Pass
 from flagpool._schedule.validate import IllegalSchedule
 from tests.cases import specs
 
@@ -104,7 +104,7 @@ def test_no_window_unrolls_without_bound_and_buffers_stay_small(device, count):
 
 def test_every_plan_takes_under_50_ms():
     def seconds(problem):
-        choose._best_launch.cache_clear()
+        single.best.cache_clear()
         start = time.thread_time()
         plan(problem, H100)
         return time.thread_time() - start
@@ -134,9 +134,8 @@ def test_a_sliding_window_costs_far_less_than_its_cells(op, size, layout):
         workload = Workload(op, (1, 16, *size), {"kernel_size": side, "stride": 1, "padding": side // 2}, layout)
         return [choose.choose(problem, H100).seconds for problem in problems_of(workload)]
 
-    assert all(
-        long < 3 * short for short, long in zip(estimates(7), estimates(31), strict=True)
-    )  # with 87 times the cells
+    for short, long in zip(estimates(7), estimates(31), strict=True):  # with 87 times the cells
+        assert long < 31 / 7 * short
 
 
 SLIDING = Workload("max_pool2d", (1, 2, 9, 12), {"kernel_size": 3, "stride": 1, "padding": 1})

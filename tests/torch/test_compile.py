@@ -66,9 +66,9 @@ def test_a_compiled_max_pool_saves_only_offsets(way):
 
     x, saved = torch.randn(1, 2, 8, 8, device=DEVICE), []
     compiled = torch.compile(model, fullgraph=True, backend=backend if way == "backend" else "inductor")
-    with flagpool.enable() if way == "enable" else contextlib.nullcontext():
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.dtype) or t, lambda t: t):
-            results = both_ways(compiled, x)
+    watching = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.dtype) or t, lambda t: t)
+    with flagpool.enable() if way == "enable" else contextlib.nullcontext(), watching:
+        results = both_ways(compiled, x)
     assert [calls.ran for calls in flagpool.report().values()] == [1, 1]
     assert saved == [torch.uint8]
     assert_matches_the_cpu(results, lambda x: model(x, F), x)

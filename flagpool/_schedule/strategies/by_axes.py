@@ -4,31 +4,34 @@ An axis to each pass suits any problem in any layout, and bounds what the other 
 """
 
 import itertools
-from collections.abc import Iterator
 
 from flagpool._problem.operands import DST_WINNERS, SRC
 from flagpool._problem.problem import Problem
 from flagpool._schedule.device import Device
 from flagpool._schedule.passes import chained
+from flagpool._schedule.search import Pick
+
+_SMALL_MAX = 27  # cells. Without winners, such a max allocates its values and nothing else
 
 
 def applies(problem: Problem, device: Device) -> bool:
     # A dilated window can miss every cell, and then has no winner to hand on.
-    return bool(problem.pooled) and all(w.dilation <= w.source for w in problem.windows)
+    if any(w.dilation > w.source for w in problem.windows):
+        return False
+    if problem.reduction.selects and DST_WINNERS not in problem.written and problem.window_cells <= _SMALL_MAX:
+        return False
+    return len(problem.pooled) > 1 or (len(problem.pooled) == 1 and _layouts(problem)[-1][0])
 
 
-def candidates(problem: Problem, device: Device) -> Iterator[list[Problem]]:
-    largest = max(problem.inputs, problem.outputs)
-    for order in _orders(problem):
-        for cuts in itertools.product((False, True), repeat=len(order) - 1):
-            groups = [[order[0]]]
-            for a, is_cut in zip(order[1:], cuts, strict=True):
-                groups += [[]] * is_cut
-                groups[-1] = [*groups[-1], a]
-            for steps, kept in _layouts(problem, [sorted(group) for group in groups]):
-                passes = chained(problem, [{a: problem.windows[a] for a in group} for group in steps], kept)
-                if len(passes) > 1 and all(each.outputs <= largest for each in passes):
-                    yield passes
+def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, ...]:
+    count, layouts = len(problem.pooled), _layouts(problem)
+    cuts: tuple[int, ...] = pick("cuts", [(1, 2), (2,), (1,)] if count > 2 else [(1,)])
+    copies, keeps = pick("layout", layouts if count > 1 else layouts[-1:])
+    order = pick("order", _orders(problem))
+    if copies and cuts == (1,):  # the copy stands in for the cut
+        cuts = ()
+    groups = [()] * copies + [order[i:j] for i, j in itertools.pairwise((0, *cuts, count))]
+    return chained(problem, [{a: problem.windows[a] for a in sorted(group)} for group in groups], keeps)
 
 
 def _orders(problem: Problem) -> list[tuple[int, ...]]:
@@ -38,19 +41,19 @@ def _orders(problem: Problem) -> list[tuple[int, ...]]:
         return [inwards]
     if problem.reduction.selects and DST_WINNERS not in problem.written:
         return [outwards]
-    by_growth = tuple(sorted(inwards, key=lambda a: round(problem.windows[a].growth * 4)))
-    return list(dict.fromkeys([outwards, inwards, by_growth]))
+    usual = outwards if problem.reduction.selects else inwards
+    by_growth = tuple(sorted(usual, key=lambda a: round(problem.windows[a].growth * 4)))
+    return list(dict.fromkeys([by_growth, outwards, inwards]))
 
 
-def _layouts(problem: Problem, groups: list[list[int]]) -> Iterator[tuple[list[list[int]], int]]:
-    """With how many buffers keep src's layout. Where that is not dst's, a copy may be the cheapest way across."""
-    yield groups, 0
+def _layouts(problem: Problem) -> list[tuple[bool, bool]]:
+    """Whether a copy comes first, and whether the buffers are laid out like src. Both matter only if dst is not."""
+    layouts = [(False, False)]
     strides = [stride for axis in problem.axes if (stride := problem.stride(SRC, axis))]
     if strides != sorted(strides, reverse=True):
         pooled = [problem.axes[a].strides.src for a in problem.pooled]
         if problem.is_sum or pooled == sorted(pooled, reverse=True):
-            yield groups, len(groups) - 1
-            if not problem.reduction.routes:
-                yield [*groups, []], len(groups)
+            layouts.append((False, True))
         if not problem.reduction.routes and DST_WINNERS not in problem.written:
-            yield [[], *groups], 0
+            layouts.append((True, False))
+    return layouts

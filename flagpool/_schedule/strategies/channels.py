@@ -1,7 +1,7 @@
-"""Each cell is a vector of channels, as channels-last tensors want. The store transposes if the result is contiguous."""
+"""Each cell is a vector of channels, as channels-last tensors want. The store transposes a contiguous result."""
 
+import functools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 from flagpool._lowering.schedule import Schedule
@@ -9,9 +9,11 @@ from flagpool._problem.operands import DST, SRC
 from flagpool._problem.problem import Problem
 from flagpool._problem.windows import power_of_two
 from flagpool._schedule.device import Device
-from flagpool._schedule.options import traversals, with_lanes
+from flagpool._schedule.options import traversal, with_lanes
+from flagpool._schedule.search import Pick
 
 _LINE_BYTES = 128
+_MANY_CELLS = 16  # in a window: registers are then better spent on a block than on a wide vector
 _MOST_LANES = 128
 
 
@@ -29,40 +31,43 @@ def channel_axis(problem: Problem) -> int | None:
     return last if last in untouched and problem.vector(DST, last) > 1 else None
 
 
-def candidates(problem: Problem, device: Device) -> Iterator[tuple[Problem, Schedule]]:
-    for ordered, axis, vector, planes in tiles(problem):
-        transposes = ordered.axes[axis].strides.dst != 1
-        for traversal in traversals(ordered, ordered.pooled):
-            for schedule in with_lanes(ordered, traversal, device.share(problem.outputs / vector), _MOST_LANES):
-                lanes = math.prod(along.lanes for along in schedule.axes)
-                pack = transposes and lanes == 1 and 2 * problem.outputs > problem.inputs
-                is_light = problem.window_cells <= 4 and not any(w.overlap for w in problem.windows)
-                for warps in (4, 8) if planes > vector and lanes == 1 else (4,):
-                    warps = max(warps, lanes * planes // vector // device.warp_size)
-                    for repeats in (1, 2) if is_light else (1,):  # they only keep more bytes in flight
-                        rows = warps * device.warp_size * vector // planes * repeats
-                        tile = {"plane_axis": axis, "planes": planes, "neighbours": True, "rows": rows, "warps": warps}
-                        yield ordered, schedule._replace(**tile, pack=pack)
+def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Schedule]:
+    problem, axis, vector, planes = tile(problem, pick)
+    schedule = traversal(problem, problem.pooled, pick)
+    schedule = with_lanes(problem, schedule, device.share(problem.outputs / vector), _MOST_LANES, pick)
+    lanes = math.prod([along.lanes for along in schedule.axes])
+    transposes = problem.axes[axis].strides.dst != 1
+    pack = transposes and lanes == 1 and 2 * problem.outputs > problem.inputs
+    warps = max(4, lanes * planes // vector // device.warp_size)
+    rows = warps * device.warp_size * vector // planes
+    if transposes and lanes == 1 and rows * problem.itemsize(DST) < _LINE_BYTES // 2:  # the stores would be short
+        rows, warps = pick("rows", ((rows, warps), (2 * rows, 2 * warps), (4 * rows, warps), (8 * rows, warps)))
+    return problem, schedule._replace(
+        plane_axis=axis, planes=planes, neighbours=True, rows=rows, warps=warps, pack=pack
+    )
 
 
-def tiles(problem: Problem) -> Iterator[tuple[Problem, int, int, int]]:
+def tile(problem: Problem, pick: Pick) -> tuple[Problem, int, int, int]:
     """The problem, its channel axis, the channels in a thread, and those across the tile.
 
     Either threads follow memory, or a tile is part of a cache line by positions that share halos or sectors of dst.
     """
+    axis, vectors, widths, reordered = _tiles(problem)
+    vector, width = pick("vector", vectors), pick("width", widths)
+    if width and axis == len(problem.axes) - 1:
+        problem, axis = reordered, problem.pooled[0]
+    return problem, axis, vector, max(width, vector)
+
+
+@functools.lru_cache(maxsize=1)
+def _tiles(problem: Problem) -> tuple[int, list[int], list[int], Problem]:
     axis = channel_axis(problem)
     assert axis is not None
-    size, strides = problem.windows[axis].size, problem.axes[axis].strides
-    full = problem.vector(SRC if strides.src == 1 else DST, axis)
-    is_last, overlap = axis == len(problem.axes) - 1, any(w.overlap for w in problem.windows)
-    for vector in sorted({full, max(full // 2, 1), min(full, 2) if overlap else full}):
-        if is_last and vector > 1:
-            yield problem, axis, vector, vector
-        if not is_last:
-            for part in (1, 2):
-                planes = max(min(power_of_two(size), _LINE_BYTES // part // problem.itemsize(SRC)), vector)
-                yield problem, axis, vector, planes
-        elif problem.pooled and (planes := _LINE_BYTES // 2 // problem.itemsize(SRC)) < size:
-            first = problem.pooled[0]
-            axes = (*problem.axes[:first], problem.axes[axis], *problem.axes[first:axis])
-            yield replace(problem, axes=axes), first, vector, planes
+    size, line = problem.windows[axis].size, _LINE_BYTES // problem.itemsize(SRC)
+    full = problem.vector(SRC if problem.axes[axis].strides.src == 1 else DST, axis)
+    vectors = sorted({min(full, 4), min(full, 2) if problem.window_cells > _MANY_CELLS else full})
+    if axis < len(problem.axes) - 1:
+        return axis, vectors, sorted({min(power_of_two(size), width) for width in (line, line // 2)}), problem
+    first = (*problem.pooled, axis)[0]
+    reordered = replace(problem, axes=(*problem.axes[:first], problem.axes[axis], *problem.axes[first:axis]))
+    return axis, [n for n in vectors if n > 1], [0, *[line // 2] * (first < axis and line // 2 < size)], reordered

@@ -1,5 +1,6 @@
 """Neighbouring threads take neighbouring positions of a row, as contiguous tensors want."""
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -7,12 +8,14 @@ from flagpool._lowering.schedule import PLAIN, AxisSchedule, Schedule
 from flagpool._problem.operands import DST, SRC
 from flagpool._problem.problem import Problem
 from flagpool._problem.windows import ceil_div, power_of_two
-from flagpool._schedule.budget import MAX_PERIOD, can_unroll
+from flagpool._schedule.budget import MAX_PERIOD, can_unroll, most_repeats
 from flagpool._schedule.device import Device
-from flagpool._schedule.options import SHORT, looped, traversals, with_lanes
+from flagpool._schedule.options import SHORT, looped, traversal, with_lanes
+from flagpool._schedule.search import Pick
 from flagpool._schedule.strategies.channels import channel_axis
 
-_BYTES_IN_FLIGHT = (48, 160)  # for each thread: enough to keep memory busy, and enough to pay for dear arithmetic
+# The bytes that a thread moves, and whether it packs its stores: 48 keep memory busy, and 160 pay for dear arithmetic.
+_REPEATS = ((48, False), (1, False), (160, True))
 _MOST_LANES = 512
 _FEW_CHANNEL_BYTES = 32
 
@@ -23,14 +26,17 @@ def applies(problem: Problem, device: Device) -> bool:
     return axis is None or problem.windows[axis].size * problem.itemsize(SRC) <= _FEW_CHANNEL_BYTES
 
 
-def candidates(problem: Problem, device: Device) -> Iterator[tuple[Problem, Schedule]]:
-    row = len(problem.axes) - 1
-    for traversal in traversals(problem, [a for a in problem.pooled if a != row]):
-        for along, vector in _along_the_row(problem, row):
-            schedule = traversal._replace(axes=(*traversal.axes[:-1], along), vector=vector)
-            for laned in with_lanes(problem, schedule, device.share(problem.outputs * along.lanes), _MOST_LANES):
-                for repeated in _repeated(problem, laned, device):
-                    yield problem, repeated
+def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Schedule]:
+    along, vector = pick("row", _row_options(problem))
+    schedule = traversal(problem, [a for a in problem.pooled if a != len(problem.axes) - 1], pick)
+    schedule = schedule._replace(axes=(*schedule.axes[:-1], along), vector=vector)
+    schedule = with_lanes(problem, schedule, device.share(problem.outputs * along.lanes), _MOST_LANES, pick)
+    return problem, _repeated(problem, schedule, device, pick)
+
+
+@functools.lru_cache(maxsize=1)
+def _row_options(problem: Problem) -> list[tuple[AxisSchedule, int]]:
+    return sorted(_along_the_row(problem, len(problem.axes) - 1), key=lambda option: option[0].taps == 0)
 
 
 def _along_the_row(problem: Problem, row: int) -> Iterator[tuple[AxisSchedule, int]]:
@@ -61,22 +67,20 @@ def _along_the_row(problem: Problem, row: int) -> Iterator[tuple[AxisSchedule, i
         yield looped(problem, w, lanes, vector), vector
 
 
-def _repeated(problem: Problem, schedule: Schedule, device: Device) -> Iterator[Schedule]:
-    """A thread repeats its block in planes far apart, which share its index arithmetic, or else further down its own."""
-    lanes, results = (math.prod(column) for column in list(zip(*schedule.axes, strict=True))[::-2])
+def _repeated(problem: Problem, schedule: Schedule, device: Device, pick: Pick) -> Schedule:
+    """A thread repeats its block in planes far apart, which share its index arithmetic, or further down its own."""
+    results, _, lanes = map(math.prod, zip(*schedule.axes, strict=True))
     threads = max(lanes, 4 * device.warp_size)
-    schedule = schedule._replace(rows=threads, warps=threads // device.warp_size)
     moved = (problem.bytes_read + problem.bytes_written) / problem.outputs * results / lanes
-    untouched = [a for a in range(len(problem.axes) - 1) if a not in problem.pooled]
-    axis = max(untouched, key=lambda a: problem.windows[a].size, default=-1)
-    planes = problem.windows[axis].size if untouched else 1
-    wanted = {min(power_of_two(math.ceil(size / moved)), 16) for size in _BYTES_IN_FLIGHT}
-    for repeats in sorted({min(n, power_of_two(planes) if planes > 1 else 2) for n in wanted} | {1}):
-        if repeats == 1:
-            yield schedule
-        elif planes == 1:
-            yield schedule._replace(rows=threads * repeats)
-        else:
-            yield schedule._replace(plane_axis=axis, planes=repeats)
-            if repeats >= 4 and results == lanes == 1 and 2 * problem.outputs > problem.inputs:
-                yield schedule._replace(plane_axis=axis, planes=repeats, pack=True)
+    untouched = [(w.size, -a) for a, w in enumerate(problem.windows[:-1]) if a not in problem.pooled]
+    planes, axis = max(untouched, default=(1, 0))
+    in_flight, packs = pick("repeats", _REPEATS)
+    repeats = min(
+        power_of_two(math.ceil(in_flight / moved)), power_of_two(max(planes, 2)), most_repeats(problem, schedule)
+    )
+    if repeats == 1 or planes == 1:
+        return schedule._replace(rows=threads * (repeats if results <= SHORT else 1), warps=threads // device.warp_size)
+    packs = packs and repeats >= 4 and results == lanes == 1 and 2 * problem.outputs > problem.inputs
+    return schedule._replace(
+        plane_axis=-axis, planes=repeats, rows=threads, warps=threads // device.warp_size, pack=packs
+    )

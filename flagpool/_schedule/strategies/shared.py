@@ -5,16 +5,16 @@ the other axes. So one launch can take two or three wide ones.
 """
 
 import math
-from collections.abc import Iterator
 
 from flagpool._lowering.schedule import ONE_CELL, AxisSchedule, Schedule
 from flagpool._problem.problem import Problem
 from flagpool._problem.windows import ceil_div, power_of_two
 from flagpool._schedule.device import Device
-from flagpool._schedule.options import traversals
+from flagpool._schedule.options import traversal
+from flagpool._schedule.search import Pick
 from flagpool._schedule.strategies import channels
 
-_HALOS = (8, 3)  # a tile is this many times as long as the rows that it cannot finish, or longer
+_HALOS = (3, 8)  # a tile is this many times as long as the rows that it cannot finish, or longer
 _MOST_THREADS = 512
 
 
@@ -22,29 +22,18 @@ def applies(problem: Problem, device: Device) -> bool:
     return any(problem.windows[a].slides and problem.windows[a].length > 2 for a in problem.pooled[-1:])
 
 
-def candidates(problem: Problem, device: Device) -> Iterator[tuple[Problem, Schedule]]:
-    tiles = list(channels.tiles(problem)) if channels.applies(problem, device) else [(problem, -1, 1, 1)]
-    for ordered, plane_axis, vector, planes in tiles:
-        *outer, shared = ordered.pooled
-        w = ordered.windows[shared]
-        inner = (
-            ceil_div(v.size, planes if a == plane_axis else 1) for a, v in enumerate(ordered.windows) if a > shared
-        )
-        halo = (w.last - w.first - 1) * math.prod(inner)
-        fewest = 4 * device.warp_size * vector // planes
-        for traversal in traversals(ordered, outer) if outer else _lines(ordered, plane_axis, vector):
-            axes = tuple(ONE_CELL if a == shared else along for a, along in enumerate(traversal.axes))
-            for rows in sorted({max(power_of_two(times * halo), fewest) for times in _HALOS}):
-                warps = min(rows * planes // vector, _MOST_THREADS) // device.warp_size
-                tile = {"plane_axis": plane_axis, "planes": planes, "neighbours": planes > 1, "rows": rows}
-                yield ordered, traversal._replace(axes=axes, shared_axis=shared, warps=warps, **tile)
-
-
-def _lines(problem: Problem, plane_axis: int, vector: int) -> Iterator[Schedule]:
-    """With nothing else to pool, a thread takes its cell from several lines."""
-    (plain,) = traversals(problem, [])
-    yield plain
-    for a in range(problem.pooled[0])[-1:]:
-        for lines in (16 // vector, 8 // vector, 4 // vector):
-            if a != plane_axis and 1 < lines < 2 * problem.windows[a].size:
-                yield Schedule((*plain.axes[:a], AxisSchedule(lines), *plain.axes[a + 1 :]))
+def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Schedule]:
+    has_channels = channels.applies(problem, device)
+    problem, plane_axis, vector, planes = channels.tile(problem, pick) if has_channels else (problem, -1, 1, 1)
+    *outer, shared = problem.pooled
+    schedule = traversal(problem, outer, pick)
+    axes = [ONE_CELL if a == shared else along for a, along in enumerate(schedule.axes)]
+    if not outer and shared - 1 not in (-1, plane_axis):  # with nothing else to pool, a thread takes several lines
+        lines = pick("lines", (1, 4, 8)) // vector
+        axes[shared - 1] = AxisSchedule(lines if 1 < lines < 2 * problem.windows[shared - 1].size else 1)
+    inner = (ceil_div(w.size, planes if a == plane_axis else 1) for a, w in enumerate(problem.windows) if a > shared)
+    halo = (problem.windows[shared].last - problem.windows[shared].first - 1) * math.prod(inner)
+    rows = max(power_of_two(pick("halos", _HALOS) * halo), 4 * device.warp_size * vector // planes)
+    warps = min(rows * planes // vector, _MOST_THREADS) // device.warp_size
+    schedule = schedule._replace(axes=tuple(axes), shared_axis=shared, rows=rows, warps=warps)
+    return problem, schedule._replace(plane_axis=plane_axis, planes=planes, neighbours=planes > 1)

@@ -1,0 +1,85 @@
+"""The candidates that solve a problem in one launch."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from flagpool._lowering.schedule import PLAIN, Schedule
+from flagpool._problem.operands import DST, FLAG
+from flagpool._problem.problem import Axis, Problem, Strides
+from flagpool._problem.reductions import ZERO
+from flagpool._problem.windows import untouched
+from flagpool._schedule import estimate, search
+from flagpool._schedule.budget import is_affordable
+from flagpool._schedule.device import Device
+from flagpool._schedule.strategies import LAUNCHES, TAILORED, tiny
+from flagpool._schedule.validate import tiling_of
+
+_FILL_BYTES = 8192  # for a program: 64 in each thread
+
+
+class Pass(NamedTuple):
+    strategy: str
+    problem: Problem
+    schedule: Schedule
+
+
+class Candidate(NamedTuple):
+    seconds: float  # estimated
+    strategy: str
+    passes: tuple[Pass, ...]
+
+
+NONE = Candidate(math.inf, "", ())
+
+
+@functools.lru_cache(maxsize=64)  # series share their passes
+def best(problem: Problem, device: Device, rounds: int = 1) -> Candidate:
+    names = () if tiny.applies(problem, device) else TAILORED
+    found = min((best_of(name, problem, device, rounds) for name in names), key=lambda it: it.seconds, default=NONE)
+    return found if found.seconds < math.inf else best_of("tiny", problem, device)
+
+
+def best_of(name: str, problem: Problem, device: Device, rounds: int = 1) -> Candidate:
+    if not _is_offered(name, problem, device):
+        return NONE
+    make = functools.partial(LAUNCHES[name].candidate, problem, device)
+    seconds, made = search.descend(make, functools.partial(_seconds, device), rounds)
+    return _candidate(seconds, name, made)
+
+
+def every(problem: Problem, device: Device) -> Iterator[Candidate]:
+    for name in (name for name in LAUNCHES if _is_offered(name, problem, device)):
+        for made in dict.fromkeys(search.every(functools.partial(LAUNCHES[name].candidate, problem, device))):
+            if (seconds := _seconds(device, made)) < math.inf:
+                yield _candidate(seconds, name, made)
+
+
+def zeroing(problem: Problem, role: int) -> Pass:
+    """A pass that clears the dst or the flag of a problem."""
+    operands = tuple(operand if each == role else None for each, operand in enumerate(problem.operands))
+    axis = Axis(untouched(1 if role == FLAG else problem.outputs), Strides(dst=1))
+    schedule = Schedule((PLAIN,), rows=_FILL_BYTES // problem.itemsize(role), kernel="fill")
+    return Pass("fill", Problem(ZERO, (axis,), operands), schedule)
+
+
+def _is_offered(name: str, problem: Problem, device: Device) -> bool:
+    return name == "tiny" or LAUNCHES[name].applies(problem, device)  # the last resort, at any size
+
+
+def _seconds(device: Device, made: tuple[Problem, Schedule]) -> float:
+    tiling = tiling_of(*made)
+    if isinstance(tiling, str) or not is_affordable(tiling, device):
+        return math.inf
+    seconds = estimate.seconds(estimate.count(tiling, device), device)
+    if tiling.schedule.kernel == "scatter":
+        seconds += _seconds(device, zeroing(tiling.problem, DST)[1:])
+    if tiling.fields > 2:
+        seconds += estimate.least_seconds(0, 0, device)  # its share of the launches that zero the flag and look at it
+    return seconds
+
+
+def _candidate(seconds: float, name: str, made: tuple[Problem, Schedule]) -> Candidate:
+    zeros = (zeroing(made[0], DST),) if made[1].kernel == "scatter" else ()
+    return Candidate(seconds, name, (*zeros, Pass(name, *made)))

@@ -1,0 +1,36 @@
+"""Uneven adaptive windows, from a short menu: inputs of ever new sizes would otherwise need ever new kernels."""
+
+from flagpool._lowering.schedule import ONE_CELL, PLAIN, AxisSchedule, Schedule
+from flagpool._problem.problem import Problem
+from flagpool._schedule.budget import MAX_PERIOD
+from flagpool._schedule.device import Device
+from flagpool._schedule.search import Pick
+
+_PLANES = 8  # that share the index arithmetic of a backward
+_WALK = 8
+
+
+def applies(problem: Problem, device: Device) -> bool:
+    """To a pool onto a coarse grid, and to its backward. Rows that divide into whole vectors have a better way."""
+    row, ratios = problem.axes[-1], [problem.windows[a].growth for a in problem.pooled]
+    if not problem.irregular or row.strides[:2] != (1, 1) or row.windows.is_untouched:
+        return False
+    has_vectors = max(row.windows.step, row.windows.scale) <= MAX_PERIOD and max(row.windows[:2]) % 4 == 0
+    return not has_vectors and len(ratios) > 1 and (max(ratios) <= 1 / 2 or min(ratios) >= 2)
+
+
+def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Schedule]:
+    first, threads = problem.pooled[0], 4 * device.warp_size
+    shrinks = problem.outputs < problem.inputs
+    axes = [AxisSchedule(1, 4 if shrinks else 2) if a in problem.pooled else PLAIN for a in range(len(problem.axes))]
+    if shrinks:
+        axes[first] = AxisSchedule(1, 2, pick("lanes", (1, 8, 32)))
+        axes[-1] = AxisSchedule(1, 2, pick("row", (16, 4)))
+        threads = max(threads, axes[first].lanes * axes[-1].lanes)
+        return problem, Schedule(tuple(axes), rows=threads, warps=threads // device.warp_size)
+    walk_length = pick("walk", (_WALK, 0)) if len(problem.pooled) > 2 else 0
+    axes[first] = ONE_CELL if walk_length else axes[first]
+    tile = Schedule(tuple(axes), rows=threads, walk_length=walk_length)
+    return problem, tile._replace(plane_axis=0, planes=_PLANES) if first and problem.windows[
+        0
+    ].size >= _PLANES else tile
