@@ -5,7 +5,7 @@ import random
 from flagpool._lowering.schedule import ONE_CELL, PLAIN, AxisSchedule, Schedule
 from flagpool._lowering.tiling import Tiling
 from flagpool._schedule import series, single
-from flagpool._schedule.budget import is_affordable
+from flagpool._schedule.budget import spent
 from flagpool._schedule.device import H100
 from flagpool._schedule.single import Candidate, Pass
 from flagpool._schedule.validate import tiling_of
@@ -73,7 +73,7 @@ def _drawn(rng, problem, device):
         return rng.choice([candidate for candidate in offered if candidate.strategy == strategy])
     while True:
         tiling = tiling_of(problem, _any_schedule(rng, problem))
-        if not isinstance(tiling, str) and is_affordable(tiling, device) and _is_quick(tiling):
+        if not isinstance(tiling, str) and spent(tiling, device) <= 1 and _is_quick(tiling):
             return Candidate(0.0, "drawn", (Pass("drawn", problem, tiling.schedule),))
 
 

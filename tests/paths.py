@@ -53,7 +53,7 @@ CASES = {
     ),
     "passes by chunk": case("adaptive_avg_pool2d", (1, 1, 33, 40), {"output_size": 1}, "by_chunks", dtype="float32"),
     "max of rows": case("max_pool2d", (1, 4, 8, 16), window(3, 2), "unrolled, row vectors, vector stores", forms=ALL),
-    "max of odd rows": case("max_pool1d", (2, 8, 7), window(3), "repeats, packed stores"),
+    "max of odd rows": case("max_pool1d", (2, 16, 7), window(3), "repeats, packed stores"),
     "max walked": case("max_pool3d", (1, 1, 4, 4, 4), window(3), "walk", dtype="float32", forms=("offsets", "values")),
     "max of uneven rows": case("adaptive_max_pool2d", (1, 2, 23, 22), {"output_size": (2, 3)}, "lanes, loop, scatter"),
     "max of large windows": case(

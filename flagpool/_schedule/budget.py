@@ -1,6 +1,7 @@
 """What a kernel may unroll and still compile in a second or two, with its results in registers."""
 
 import itertools
+import math
 
 from flagpool._lowering.footprint import footprint
 from flagpool._lowering.schedule import Schedule
@@ -42,7 +43,8 @@ def fits_in_scratch(problem: Problem, passes: tuple[Problem, ...]) -> bool:
     return max(map(sum, itertools.pairwise(buffers))) <= limit
 
 
-def is_affordable(t: Tiling, device: Device) -> bool:
+def spent(t: Tiling, device: Device) -> float:
+    """The share of the compile budget that a kernel takes, or infinity if it is beyond any of the limits."""
     problem, schedule = t.problem, t.schedule
     threads, tile = schedule.warps * device.warp_size, schedule.rows * schedule.planes
     loads = t.loads * (2 * t.results + schedule.axes[t.slide_axis].taps if schedule.slides else 1)
@@ -56,7 +58,7 @@ def is_affordable(t: Tiling, device: Device) -> bool:
     )
     copies, registers = tile // threads, min(_MAX_REGISTERS, REGISTER_FILE // threads // 2)
     kept = copies * t.results * t.fields * max(t.walk_taps, 1 + schedule.slides, 2 * bool(t.halo))
-    return (
+    is_affordable = (
         loads <= MAX_LOADS
         and accesses * operations <= _MAX_WORK
         and threads <= min(tile, MAX_THREADS)
@@ -64,3 +66,4 @@ def is_affordable(t: Tiling, device: Device) -> bool:
         and (copies == 1 or copies * cells * len(problem.read) <= 2 * registers)
         and (not t.halo or tile * t.results * max(problem.itemsize(SRC), 4) <= _MAX_SHARED_BYTES)
     )
+    return accesses * operations / _MAX_WORK if is_affordable else math.inf

@@ -10,12 +10,13 @@ from flagpool._problem.operands import DST, FLAG
 from flagpool._problem.problem import Axis, Problem, Strides
 from flagpool._problem.reductions import ZERO
 from flagpool._problem.windows import untouched
-from flagpool._schedule import estimate, search
-from flagpool._schedule.budget import is_affordable
+from flagpool._schedule import budget, estimate, search
 from flagpool._schedule.device import Device
 from flagpool._schedule.strategies import LAUNCHES, TAILORED, tiny
 from flagpool._schedule.validate import tiling_of
 
+# What the largest kernel must save on every call, to be worth its compile: that takes as long as a million such calls.
+_WORTH_THE_BUDGET = 2.5e-6
 _FILL_BYTES = 8192  # for a program: 64 in each thread
 
 
@@ -70,9 +71,9 @@ def _is_offered(name: str, problem: Problem, device: Device) -> bool:
 
 def _seconds(device: Device, made: tuple[Problem, Schedule]) -> float:
     tiling = tiling_of(*made)
-    if isinstance(tiling, str) or not is_affordable(tiling, device):
+    if isinstance(tiling, str) or (spent := budget.spent(tiling, device)) == math.inf:
         return math.inf
-    seconds = estimate.seconds(estimate.count(tiling, device), device)
+    seconds = estimate.seconds(estimate.count(tiling, device), device) + spent * _WORTH_THE_BUDGET
     if tiling.schedule.kernel == "scatter":
         seconds += _seconds(device, zeroing(tiling.problem, DST)[1:])
     if tiling.fields > 2:

@@ -110,13 +110,13 @@ def shared_gradients(
         later, moved = from_later_rows(moving, shift * unit, 2, SPEC), []
         for i in tl.static_range(0, len(moving), 2):
             stays = (moving[i + 1] < length) & (moving[i] != 0)
-            arrives, distance = later[i + 1] >= length, later[i + 1] - shift.to(tl.int32)
+            arrives, left = later[i + 1] >= length, later[i + 1] - shift.to(tl.int32)
             if SPEC.fields > 2:
                 is_real = arrives & (later[i] != 0) & (row + shift * unit < SPEC.program_blocks)
-                disagree |= stays & is_real & (distance != moving[i + 1])
+                disagree |= stays & is_real & (left != moving[i + 1])
                 arrives = is_real
             gradient = tl.where(stays, moving[i], 0.0)
-            moved += [tl.where(arrives, gradient + later[i], gradient), tl.where(stays, moving[i + 1], distance)]
+            moved += [tl.where(arrives, gradient + later[i], gradient), tl.where(stays, moving[i + 1], left)]
         moving = moved
         length //= 2
         shift = length

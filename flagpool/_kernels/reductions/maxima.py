@@ -61,8 +61,8 @@ def _staged(
 def _larger_in_any_order(
     best: tl.tensor, winner: tl.tensor, value: tl.tensor, its_winner: tl.tensor, end: tl.tensor
 ) -> tl.tuple:
-    wins = (value > best) | ((value == best) & (its_winner < winner)) | (end < 0)
-    wins |= (value != value) & ((best == best) | (its_winner > winner))
+    wins = (value > best) | ((value == best) & (its_winner < winner))
+    wins = wins | ((value != value) & ((best == best) | (its_winner > winner))) | (end < 0)
     return tl.where(wins, value, best), tl.where(wins, its_winner, winner)
 
 

@@ -31,6 +31,5 @@ def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Sc
     walk_length = pick("walk", (_WALK, 0)) if len(problem.pooled) > 2 else 0
     axes[first] = ONE_CELL if walk_length else axes[first]
     tile = Schedule(tuple(axes), rows=threads, walk_length=walk_length)
-    return problem, tile._replace(plane_axis=0, planes=_PLANES) if first and problem.windows[
-        0
-    ].size >= _PLANES else tile
+    has_planes = first > 0 and problem.windows[0].size >= _PLANES
+    return problem, tile._replace(plane_axis=0, planes=_PLANES) if has_planes else tile

@@ -28,7 +28,8 @@ def channel_axis(problem: Problem) -> int | None:
     transposed = [a for a in untouched if problem.axes[a].strides.src == 1 and a != last]
     if transposed and not (problem.pooled and all(problem.windows[a].source == 1 for a in problem.pooled)):
         return transposed[0]
-    return last if last in untouched and problem.vector(DST, last) > 1 else None
+    roles = (SRC, DST) if problem.axes[last].strides.src == 1 else (DST,)
+    return last if last in untouched and all(problem.vector(role, last) > 1 for role in roles) else None
 
 
 def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Schedule]:
