@@ -1,5 +1,6 @@
 """`flagpool check`: a few pooling layers from real models, with and without flagpool."""
 
+import contextlib
 import importlib.metadata
 import os
 from typing import NamedTuple
@@ -99,8 +100,9 @@ def _native_replay(on_gpu: bool) -> str:
     """Builds it, even if an earlier build failed."""
     if not on_gpu:
         return "not in use: there is no GPU"
-    replay.path().with_suffix(".log").unlink(missing_ok=True)
-    if not replay.obstacle() and not replay.path().exists():
+    with contextlib.suppress(OSError):
+        replay.path().with_suffix(".log").unlink()
+    if not replay.obstacle() and not replay.is_built():
         print("Building native replay, which takes half a minute", flush=True)
     replay.build()
     if not replay.load():

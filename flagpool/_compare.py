@@ -60,15 +60,13 @@ def compare(step: Callable[[], object]) -> Comparison:
 
     The switch, the random state and the report are left as they were.
     """
-    recording, python_random = Recording(), random.getstate()
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    with _report_kept(), torch.random.fork_rng(gpus), enable(keep_layout=current().keep_layout):
+    recording = Recording()
+    with _report_kept(), _random_state_kept(), enable(keep_layout=current().keep_layout):
         try:
             recording.start()
             step()
         finally:
             recording.stop()
-            random.setstate(python_random)
     return recording.finish("per step")
 
 
@@ -123,6 +121,16 @@ def _report_kept() -> Iterator[None]:
     finally:
         replay.collect_tallies()
         TALLIES.update(before)
+
+
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_available() else 0)))
+        stack.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
+        yield
 
 
 @contextlib.contextmanager

@@ -70,6 +70,11 @@ def has_kernel(name: str, key: str) -> bool:
     return has is None or has(name, key)
 
 
+def was_registered_in(file: str, kernel: Any) -> bool:
+    """Whether its library was made there. If the kernel does not say where, it may have been."""
+    return "registered at" not in repr(kernel) or file in repr(kernel)
+
+
 def forget_dispatch(op: Any) -> None:
     """Tracers dispatch in Python, and remember which keys an operator had kernels for."""
     getattr(op, "_dispatch_cache", {}).clear()
@@ -80,6 +85,11 @@ def is_exporting() -> bool:
     if hasattr(torch.compiler, "_is_exporting_flag"):
         return torch.compiler._is_exporting_flag
     return torch.compiler.is_exporting()
+
+
+def is_transforming() -> bool:
+    """Whether a transform of torch.func is active. Dynamo can trace this."""
+    return hasattr(torch._C, "_are_functorch_transforms_active") and torch._C._are_functorch_transforms_active()
 
 
 def is_functionalizing() -> bool:
@@ -150,6 +160,11 @@ def _triton_version() -> str:
     import triton
 
     return ".".join(triton.__version__.split(".")[:2])
+
+
+def allow_overrides(library: torch.library.Library) -> None:
+    """Without this, another library must pass `allow_override` to register for an operator that ours has."""
+    (_private("library._impls") or set()).difference_update(getattr(library, "_op_impls", ()))
 
 
 def unregister(library: torch.library.Library) -> None:

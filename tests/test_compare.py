@@ -1,5 +1,6 @@
 import random
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,13 +13,14 @@ def test_compare_lists_each_distinct_call_and_leaves_everything_as_it_was(determ
     steps = []
 
     def step():
-        steps.append((torch.rand(1, device=DEVICE), random.random()))
+        steps.append((torch.rand(1, device=DEVICE), random.random(), numpy.random.rand()))
         x = placed(torch.randn(1, 4, 6, 6), "channels_last").requires_grad_()
         (F.max_pool2d(x, 2).sum() + F.max_pool2d(x, 2).sum() + F.adaptive_avg_pool2d(x[..., :2], 1).sum()).backward()
         F.avg_pool2d(x[:, :1, :2, :2].detach(), 2, divisor_override=2**32 + 1)
 
     def state():
-        return flagpool.is_enabled(), str(flagpool.report()), torch.get_rng_state().tolist(), random.getstate()
+        generators = torch.get_rng_state().tolist(), random.getstate(), numpy.random.get_state()[2]
+        return flagpool.is_enabled(), str(flagpool.report()), generators
 
     with flagpool.enable():
         F.avg_pool2d(torch.ones(1, 2, 2, device=DEVICE), 2)

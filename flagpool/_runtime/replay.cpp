@@ -4,9 +4,11 @@
 // key. If the key is new, the call goes on to Python, which may `remember` what it did. replay.py says what each
 // exported function takes. This needs ATen's headers only: no Python.h, and no CUDA toolkit.
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/empty_strided_ops.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
@@ -40,7 +42,8 @@ struct Plan {
 };
 
 struct Miss {
-  const std::string &name, &key;
+  const void* front;
+  const std::string &name, &key;  // no key, if the call cannot be remembered
 };
 
 int (*launch_kernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
@@ -82,10 +85,11 @@ bool add(std::string& key, const c10::IValue& argument) {
   return true;
 }
 
+// Below the dispatcher, whose `empty` fills the memory in deterministic mode.
 at::Tensor empty(const at::Tensor& like, at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype) {
   const c10::DispatchKeySet backend(like.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
-  return at::_ops::empty_strided::redispatch(backend, c10::fromIntArrayRefUnchecked(shape),
-                                             c10::fromIntArrayRefUnchecked(strides), dtype, {}, like.device(), {});
+  auto* allocator = like.is_cuda() ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
+  return at::detail::empty_strided_generic(shape, strides, allocator, backend, dtype);
 }
 
 // False leaves the call to Python: it hands back one that has no memory for its buffers, and gives a new thread
@@ -129,7 +133,9 @@ bool launch(const Plan& plan, const at::Tensor& src, const at::Tensor* winners, 
 struct PoolBackward : torch::autograd::Function<PoolBackward> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor&, const Plan* plan,
                             const at::Tensor* results) {
-    context->save_for_backward({results[1]});
+    context->set_materialize_grads(false);
+    if (results[1].defined()) context->save_for_backward({results[1]});
+    context->saved_data["has_offsets"] = results[1].defined();
     context->saved_data["call"] = plan->gradient;
     return results[0];
   }
@@ -137,8 +143,9 @@ struct PoolBackward : torch::autograd::Function<PoolBackward> {
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
                                                  torch::autograd::variable_list gradients) {
     static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("flagpool::_gradient", "");
-    const at::Tensor offsets = context->get_saved_variables()[0];
-    c10::Stack stack{gradients[0], offsets.defined() ? c10::IValue(offsets) : c10::IValue(), context->saved_data["call"]};
+    if (!gradients[0].defined()) return {{}, {}, {}};
+    c10::Stack stack{gradients[0], c10::IValue(), context->saved_data["call"]};
+    if (context->saved_data["has_offsets"].toBool()) stack[1] = context->get_saved_variables()[0];
     op.callBoxed(stack);
     return {stack[0].toTensor(), {}, {}};
   }
@@ -184,15 +191,16 @@ struct Front : c10::OperatorKernel {
   }
 
   void call_python(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack, std::string key) {
-    const Miss miss{name, key};
+    const Miss miss{this, name, key};
     struct Restore {
       const Miss* outer;
       ~Restore() { current_miss = outer; }
-    } restore{std::exchange(current_miss, key.empty() ? nullptr : &miss)};
+    } restore{std::exchange(current_miss, &miss)};
     try {
       python.callBoxed(op, keys, stack);
     } catch (const c10::Error& error) {
       if (!std::strstr(error.what_without_backtrace(), "SafeKernelFunction has been invalidated")) throw;
+      if (restore.outer && restore.outer->front == this) throw;  // this Front has outlived its kernel
       op.callBoxed(stack);  // another thread has switched flagpool off since this call was dispatched
     }
   }
@@ -263,7 +271,7 @@ extern "C" int front(const char* name, const char* key_name, int64_t variant) tr
 extern "C" void withdraw() { libraries.clear(); }
 
 extern "C" void remember(const char* name, const int64_t* items, const char* bytes, const char* gradient, size_t most) {
-  if (!current_miss || current_miss->name != name) return;
+  if (!current_miss || current_miss->key.empty() || current_miss->name != name) return;
   const auto next = [&] { return *items++; };
   const auto list = [&] {
     const int64_t count = next();

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import platform
 import shutil
 import struct
 import subprocess
@@ -44,24 +45,29 @@ def obstacle() -> str | None:
         return "FLAGPOOL_NATIVE is 0"
     if torch.version.hip:
         return "it does not support ROCm"
-    if path().exists():
+    if is_built():
         return _load_error
-    if path().with_suffix(".log").exists():
+    if os.path.exists(path().with_suffix(".log")):
         return f"the build failed; see {path().with_suffix('.log')}"
     return _load_error if _compiler() else "there is no C++ compiler"
 
 
 @functools.cache
 def path() -> Path:
-    identity = f"{torch.__version__} {torch.version.git_version} {_flags()}".encode() + _SOURCE.read_bytes()
+    system = platform.machine(), platform.libc_ver()  # machines can share a home
+    identity = f"{torch.__version__} {torch.version.git_version} {system} {_flags()}".encode() + _SOURCE.read_bytes()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     return cache / "flagpool" / f"replay-{hashlib.sha256(identity).hexdigest()[:16]}.so"
+
+
+def is_built() -> bool:
+    return os.path.exists(path())  # which, unlike `Path.exists`, does not raise in a home that is someone else's
 
 
 def build() -> None:
     """Returns when the library is there, or cannot be."""
     global is_fresh, _load_error
-    if obstacle() or path().exists():
+    if obstacle() or is_built():
         return
     torch_root = Path(torch.__file__).parent
     includes = [f"-I{torch_root / 'include'}", f"-I{torch_root / 'include/torch/csrc/api/include'}"]
@@ -73,7 +79,7 @@ def build() -> None:
         subprocess.run([*script, *command], start_new_session=True, **quiet)
     except OSError as error:
         _load_error = str(error)
-    is_fresh = path().exists()
+    is_fresh = is_built()
 
 
 def start_building() -> None:
@@ -88,7 +94,7 @@ def load() -> bool:
     """Loads the library for CUDA, if it has been built. That starts no CUDA context."""
     global is_fresh, _load_error
     is_fresh = False
-    if library is None and not obstacle() and path().exists():
+    if library is None and not obstacle() and is_built():
         try:
             driver, runtime = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL("libtorch_cuda.so")
             loaded_step = functools.partial(

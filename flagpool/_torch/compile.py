@@ -121,7 +121,7 @@ def _rewritten(graph: _Graph, operator: Operator, own: Callable[..., Any] | None
         options, indices = options[:-1], options[-1:]
     if args[0].device.type == graph.device_type and args[0].dtype in FLOATS:
         options = _spelled_out(operator, options)
-        if not _inductor_fuses_well(graph, operator, options):
+        if not _inductor_fuses_well(graph, operator, options) and not _is_sized_by_data(tensors):
             if operator.is_max and not operator.adaptive and not graph.returns_indices:
                 return _without_indices(graph, operator, tensors, options, *indices)
             return custom_op(operator)(*tensors, *options, *indices, False)
@@ -152,6 +152,13 @@ def _inductor_fuses_well(graph: _Graph, operator: Operator, options: Sequence[An
     makes_backward = operator.backward or (operator.is_max and graph.trains)
     is_small = max(dilation) == 1 and not ceil_mode and math.prod(kernel) <= _LARGEST_FUSED_WINDOW
     return is_small and (kernel == stride or (operator.dims == 2 and not makes_backward and max(kernel) <= 3))
+
+
+def _is_sized_by_data(tensors: Sequence[Tensor]) -> bool:
+    """The strides of our results could then not be told while tracing."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return bool(free_unbacked_symbols(tensors))
 
 
 def _without_indices(

@@ -67,7 +67,7 @@ def take(
     takes_masks: bool = False,
 ) -> Tensor | None:
     """The pool of a plain tensor, or None if that is better left to the leaf operator or to `mean`."""
-    trains = image.requires_grad and torch.is_grad_enabled()
+    trains = _needs_a_backward(image)
     if operator.is_max:
         # A checkpoint may recompute on the other side of the switch, so under hooks we save just what stock saves.
         form = "values" if not trains else None if _internals.has_saved_tensor_hooks() else "offsets"
@@ -89,6 +89,14 @@ def take(
     runner.remember(name, operator, executable, 1, gradient=saved)
     values, offsets = results if isinstance(results, tuple) else (results, None)
     return _Node.apply(image, (values, offsets), saved) if trains else values
+
+
+def _needs_a_backward(image: Tensor) -> bool:
+    """Grad mode can be on where autograd is left out: in inference mode, and inside a custom operator."""
+    if not (image.requires_grad and torch.is_grad_enabled()):
+        return False
+    keys = _internals.dispatch_keys(image)
+    return not torch.is_inference_mode_enabled() if keys is None else keys.has(torch.DispatchKey.AutogradFunctionality)
 
 
 def _as_row(name: str, operator: Operator, image: Tensor, options: Sequence[Any]) -> Tensor | None:
@@ -119,13 +127,18 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, image: Tensor, results: tuple[Tensor, Tensor | None], call: str) -> Tensor:
-        ctx.save_for_backward(results[1])
-        ctx.call = call
+        ctx.set_materialize_grads(False)
+        ctx.call, ctx.has_offsets = call, results[1] is not None
+        if ctx.has_offsets:  # with nothing saved, a backward can run twice
+            ctx.save_for_backward(results[1])
         return results[0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return torch.ops.flagpool._gradient(gradient, *ctx.saved_tensors, ctx.call), None, None
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if gradient is None:
+            return None, None, None
+        offsets = ctx.saved_tensors[0] if ctx.has_offsets else None
+        return torch.ops.flagpool._gradient(gradient, offsets, ctx.call), None, None
 
 
 def _gradient(keys: torch.DispatchKeySet, gradient: Tensor, offsets: Tensor | None, saved: str) -> Tensor:

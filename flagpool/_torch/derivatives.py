@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from flagpool import _environment, _internals
 from flagpool._ops.layouts import FLOATS
+from flagpool._ops.offsets import to_indices
 from flagpool._ops.operators import Operator
 from flagpool._torch import composites
 from flagpool._torch.custom_ops import DEFINED, compute, custom_name, custom_op, library
@@ -20,7 +22,7 @@ def pooled(operator: Operator, image: Tensor, *options: Any) -> Tensor:
     is_mean = is_mean and len(options[0]) == operator.dims and image.dtype in FLOATS
     needs_no_indices = operator.is_max and not operator.adaptive
     if torch.compiler.is_compiling():
-        if needs_no_indices and not _internals.is_exporting():
+        if needs_no_indices and not _internals.is_exporting() and not _is_transformed(image):
             if image.requires_grad and torch.is_grad_enabled():
                 return custom_op(operator._replace(form="offsets"))(image, *options, True)[0]
             return custom_op(operator._replace(form="values"))(image, *options, True)
@@ -37,13 +39,20 @@ def pooled(operator: Operator, image: Tensor, *options: Any) -> Tensor:
 
 def apply(operator: Operator, *args: Any) -> Any:
     """A differentiable call with the arguments of the custom operator. In eager code it gains forward AD and vmap."""
-    if torch.onnx.is_in_onnx_export():
+    if torch.onnx.is_in_onnx_export() or (torch.compiler.is_compiling() and _is_transformed(args[0])):
         return aten_op(operator)(*args[:-1])
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return custom_op(operator)(*args)
     if _internals.is_functionalizing():  # which has no rule for an autograd.Function
         return aten_op(operator)(*args[:-1])
     return _Eager.apply(operator, *args)
+
+
+def _is_transformed(tensor: Tensor) -> bool:
+    """In compiled code a custom operator would lose a tangent, and a wrapped tensor hides that it needs a gradient."""
+    if not tensor.is_floating_point():
+        return False
+    return _internals.is_transforming() or forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -72,7 +81,11 @@ def _linear(ctx: Any, vector: Tensor, backward: bool) -> Tensor:
         return apply(operator, vector, image, *([] if operator.adaptive else ctx.options), *indices, ctx.keep_layout)
     if not indices:
         return apply(operator, vector, *ctx.options, ctx.keep_layout)
-    return vector.flatten(-operator.dims).gather(-1, indices[0].flatten(-operator.dims)).view(indices[0].shape)
+    return _at(vector, indices[0], operator.dims)
+
+
+def _at(vector: Tensor, indices: Tensor, dims: int) -> Tensor:
+    return vector.flatten(-dims).gather(-1, indices.flatten(-dims)).view(indices.shape)
 
 
 def _gradients(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
@@ -128,11 +141,21 @@ def _register(operator: Operator) -> None:
         backward = custom_op(operator._replace(backward=True))
         return backward(gradient, *ctx.input, *options, *ctx.saved_tensors, keep_layout), *[None] * len(ctx.options)
 
+    def keep_routes(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        _, _, _, *ctx.options, offsets, _ = inputs
+        ctx.arguments = len(inputs)
+        ctx.save_for_backward(offsets)
+
+    def pick(ctx: Any, vector: Tensor) -> tuple[Tensor | None, ...]:
+        indices = to_indices(ctx.saved_tensors[0], vector.shape[-operator.dims :], ctx.options)
+        return _at(vector, indices, operator.dims), *[None] * (ctx.arguments - 1)
+
     name = f"flagpool::{custom_name(operator)}"
     if operator.form == "aten":
         torch.library.register_autograd(name, _gradients, setup_context=setup_context, lib=library)
-    elif operator.form == "offsets" and not operator.backward:  # for compiled code, which has no second derivative
-        torch.library.register_autograd(name, route, setup_context=keep_offsets, lib=library)
+    elif operator.form == "offsets":
+        backward, keep = (pick, keep_routes) if operator.backward else (route, keep_offsets)
+        torch.library.register_autograd(name, backward, setup_context=keep, lib=library)
 
 
 for _operator in DEFINED:

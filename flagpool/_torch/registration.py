@@ -7,6 +7,7 @@ import re
 import threading
 import time
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -42,8 +43,10 @@ _library: torch.library.Library | None = None
 _installed: Selection | None = Selection()  # None while it changes, and after an interrupt
 _replayable: list[tuple[str, str]] = []  # the names and keys of the overrides that replay is not yet in front of
 _composites: list[Any] = []
+_exit_hooks: list[Any] = []
 
 
+@_internals.hidden_from_dynamo
 def install(selection: Selection) -> None:
     """Makes the dispatcher hold just this selection, whatever an interrupted call has left there."""
     global _installed, _library, was_ever_installed
@@ -56,11 +59,14 @@ def install(selection: Selection) -> None:
         compiling.follow(frozenset() if selection.refusal else selection.families, selection.device_type)
         if selection.families:
             _library, was_ever_installed = torch.library.Library("aten", "IMPL"), True
+            # At exit torch unregisters the library, and replay must go just before it does.
+            _exit_hooks.append(weakref.finalize(_library, replay.withdraw))
             with _overriding_quietly():
                 for operator in (operator for operator in OPERATORS if operator.family in selection.families):
                     _override_leaves(operator, selection)
                     if not operator.backward and operator.adaptive != operator.is_max:
                         _override_composites(operator, selection)
+            _internals.allow_overrides(_library)
             _replayable.append((GRADIENT, f"Autograd{selection.device_type.upper()}"))
             _composites.append(torch.ops.flagpool._gradient.default)
             _put_replay_in_front(selection)
@@ -143,8 +149,10 @@ def _put_replay_in_front(selection: Selection) -> None:
     if (selection.device_type == "cuda" and replay.load()) or replay.library is not None:
         while _replayable:
             name, key = _replayable.pop()
-            replay.front(name, key, selection.keep_layout)
-            _handles.append(torch.library.get_kernel(name, key))
+            # While replay was being built, another library may have put its own kernel on top of ours.
+            if name == GRADIENT or _internals.was_registered_in(__file__, torch.library.get_kernel(name, key)):
+                replay.front(name, key, selection.keep_layout)
+                _handles.append(torch.library.get_kernel(name, key))
 
 
 def _uninstall() -> None:
@@ -153,6 +161,9 @@ def _uninstall() -> None:
     while _retired and _retired[0][0] < now - _GRACE_SECONDS:
         _retired.popleft()
     _retired.append((now, _handles))
+    for hook in _exit_hooks:
+        hook.detach()
+    _exit_hooks.clear()
     replay.withdraw()
     if _library is not None:
         _internals.unregister(_library)

@@ -139,7 +139,7 @@ def is_enabled() -> bool:
     """Whether any of flagpool's operators is in PyTorch's dispatcher now."""
     with registration.lock:
         registration.install(current())  # in case a second interrupt stopped the repair after the first
-        return bool(current().families)
+        return bool(current().families) and not current().refusal
 
 
 def _families(names: str | Iterable[str]) -> frozenset[str]:

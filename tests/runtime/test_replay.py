@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,7 +17,7 @@ from flagpool._runtime import replay, runner
 from flagpool._runtime.interpreter import interpret
 from flagpool._schedule import choose
 from flagpool._torch import composites
-from tests.cases import DEVICE, assert_ran, operators_of, placed, planning_only
+from tests.cases import DEVICE, assert_ran, operators_of, placed, planning_only, succeeds
 from tests.choosers import preferring
 from tests.torch import test_compile, test_drop_in, test_switch
 
@@ -164,6 +165,41 @@ def test_a_new_thread_replays_too(native):
     assert flagpool.report()["avg_pool2d"].ran == 2
 
 
+def test_deterministic_mode_fills_no_result(native, deterministic):
+    x = torch.ones(1, 2, 2, device=DEVICE)
+    with flagpool.enable():
+        F.avg_pool2d(x, 2)
+        with without_python(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            F.avg_pool2d(x, 2)
+    assert [event.name for event in profile.events()] == ["aten::avg_pool2d"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_build_that_ends_late_leaves_another_librarys_kernel_on_top(native):
+    x, key = torch.ones(1, 2, 2, device=DEVICE), DEVICE.upper()
+    with mock.patch.object(replay, "library", None), mock.patch.object(replay, "load", return_value=False):
+        flagpool.enable()
+    ours = torch.library.get_kernel("aten::avg_pool2d", key)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("avg_pool2d", lambda *args: 2 * ours.call_boxed(*args), key, with_keyset=True)
+        replay.is_fresh = True
+        F.max_pool2d(x, 2)
+        assert [F.avg_pool2d(x, 2).item() for _ in range(3)] == [2] * 3
+    assert F.avg_pool2d(x, (1, 2)).sum().item() == 2
+
+
+def test_pooling_while_the_interpreter_exits(native):
+    program = f"""
+import atexit
+atexit.register(lambda: print(F.max_pool2d(torch.ones(1, 4, 4, device="{DEVICE}"), 2).sum().item()))
+import torch, torch.nn.functional as F, flagpool
+from flagpool._runtime import replay
+replay.load() if "{DEVICE}" == "cuda" else replay.connect(None, None, None)
+flagpool.enable()
+"""
+    assert succeeds("-c", program) == "4.0\n"
+
+
 @pytest.mark.skipif(not hasattr(torch.Tensor, "has_names"), reason="this torch has no named tensors")
 @pytest.mark.filterwarnings("ignore:Named tensors")
 @pytest.mark.parametrize(
@@ -251,3 +287,13 @@ def test_a_failed_build_says_why_and_is_not_repeated(fake_compiler):
     assert runs() == 1
     assert "the build failed" in replay.obstacle()
     assert replay.path().with_suffix(".log").read_text() == "too old\n"
+
+
+def test_a_cache_that_cannot_be_reached_is_no_error(fake_compiler, monkeypatch):
+    fake_compiler("exit 1")
+    monkeypatch.setattr(replay, "path", lambda: Path("/", "x" * 300, "replay.so"))  # root may search any folder
+    monkeypatch.setattr(replay, "library", None)
+    monkeypatch.setattr(replay, "_load_error", None)
+    replay.build()
+    assert not replay.load()
+    assert "too long" in replay.obstacle()

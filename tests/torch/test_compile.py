@@ -6,6 +6,7 @@ import importlib.metadata
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 import flagpool
 from flagpool import _internals
@@ -199,3 +200,40 @@ def test_opcheck(operator):
     first, *rest = arguments(operator)
     torch.library.opcheck(custom_op(operator), (placed(first, "channels_last").clone().requires_grad_(), *rest, True))
     assert flagpool.report()[operator.name].ran
+
+
+@pytest.mark.parametrize("op", ["max_pool2d", "avg_pool2d"])
+def test_functional_keeps_every_derivative_in_compiled_code(op):
+    def derivatives(pool):
+        def compiled(function, backend="aot_eager"):
+            torch.compiler.reset()
+            return torch.compile(function, backend=backend, fullgraph=True)
+
+        def tangent(x):
+            with forward_ad.dual_level():
+                return forward_ad.unpack_dual(pool(forward_ad.make_dual(x, x.cos()))).tangent
+
+        leaf = x.clone().requires_grad_()
+        (first,) = torch.autograd.grad(compiled(pool, "eager")(leaf).square().sum(), leaf, create_graph=True)
+        return (
+            torch.autograd.grad(first.square().sum(), leaf),
+            both_ways(compiled(torch.vmap(pool)), x),
+            compiled(torch.func.grad(lambda x: pool(x).sum()))(x),
+            compiled(lambda x: torch.func.jvp(pool, (x,), (x.cos(),)))(x),
+            compiled(tangent)(x),
+        )
+
+    x, ours, stock = torch.randn(2, 1, 4, 4, device=DEVICE), getattr(flagpool.functional, op), getattr(F, op)
+    results = derivatives(lambda x: ours(x, 2))
+    assert_ran(*operators_of(op))
+    torch.testing.assert_close(results, derivatives(lambda x: stock(x, 2)))
+
+
+def test_a_size_that_depends_on_data_is_left_to_inductor():
+    def model(x):
+        return F.avg_pool2d(x[chosen].contiguous(memory_format=torch.channels_last), 6, 1)
+
+    x, chosen = torch.randn(3, 2, 6, 8, device=DEVICE), torch.tensor([True, False, True], device=DEVICE)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), flagpool.enable():
+        result = torch.compile(model, fullgraph=True)(x)
+    torch.testing.assert_close(result, model(x))

@@ -117,6 +117,29 @@ def double_backward(pool, x, switch):
         return gradient(gradient(pool(x.requires_grad_()), x, create_graph=True), x)
 
 
+def two_backwards(pool, x, switch):
+    with switch():
+        total = pool(x.requires_grad_()).sum()
+        return [torch.autograd.grad(total, x)[0] for _ in range(2)]
+
+
+def an_undefined_gradient(pool, x, switch):
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, y: y.clone())
+        backward = staticmethod(lambda ctx, gradient: None)
+
+    with switch():
+        Stop.apply(pool(x.requires_grad_())).sum().backward()
+    return x.grad
+
+
+def grad_mode_inside_inference_mode(pool, x, switch):
+    x.requires_grad_()
+    with switch(), torch.inference_mode(), torch.enable_grad():
+        y = pool(x)
+    return y, y.requires_grad
+
+
 def batched_gradients(pool, x, switch):
     with switch():
         y = pool(x.requires_grad_())
@@ -188,6 +211,9 @@ SCENARIOS = [
     checkpoint_on_then_off,
     checkpoint_off_then_on,
     double_backward,
+    two_backwards,
+    an_undefined_gradient,
+    grad_mode_inside_inference_mode,
     batched_gradients,
     forward_mode,
     function_transforms,
@@ -230,7 +256,7 @@ def test_as_stock(name, sizes):
             except Exception as error:
                 raise AssertionError(f"{scenario.__name__}, {layout}") from error
             worked += layout == "contiguous"
-    assert worked >= len(SCENARIOS) - 4
+    assert worked >= len(SCENARIOS) - 5
 
 
 @pytest.mark.parametrize("patched", [True, False], ids=["enable", "functional"])
