@@ -15,8 +15,7 @@ from flagpool._schedule.device import Device
 from flagpool._schedule.strategies import LAUNCHES, TAILORED, tiny
 from flagpool._schedule.validate import tiling_of
 
-# What the largest kernel must save on every call, to be worth its compile: that takes as long as a million such calls.
-_WORTH_THE_BUDGET = 2.5e-6
+_WORTH_THE_BUDGET = 5e-6  # seconds that the largest kernel must save on every call, to be worth its longer compile
 _FILL_BYTES = 8192  # for a program: 64 in each thread
 
 
