@@ -32,17 +32,13 @@ def _step(name, mode):
     return step
 
 
-def _fill_the_caches(name, mode, is_on):
-    with flagpool.enable() if is_on else flagpool.disable():
-        _step(name, mode)()
-
-
 def _timed(name, mode, compiled, gpu):
-    step = _step(name, mode)
     try:
+        step = _step(name, mode)
         for _ in range(3):
             step()
             flagpool.enable()(step)()
+            torch.cuda.empty_cache()
         torch.cuda.synchronize()
     finally:
         compiled.wait()
@@ -64,15 +60,10 @@ def _timed(name, mode, compiled, gpu):
 
 
 def test_compiled(record):
+    """The programs compile side by side, each in a process of its own, and then take turns on the GPU."""
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(2 * len(PROGRAMS), context) as pool:
-        list(
-            pool.map(
-                _fill_the_caches,
-                *zip(*((*program, is_on) for program in PROGRAMS for is_on in (False, True)), strict=True),
-            )
-        )
     with context.Manager() as manager, ProcessPoolExecutor(len(PROGRAMS), context) as pool:
         compiled, gpu = manager.Barrier(len(PROGRAMS)), manager.Lock()
-        for row in pool.map(_timed, *zip(*((*program, compiled, gpu) for program in PROGRAMS), strict=True)):
-            record(row)
+        rows = [pool.submit(_timed, *program, compiled, gpu) for program in PROGRAMS]
+        for row in sorted(rows, key=lambda row: row.exception() is not None):  # a failure must not lose the others
+            record(row.result())
