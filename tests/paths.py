@@ -110,14 +110,18 @@ def kernels():
     with planning_only(preferring("by_axes", "sharing", "lanes")) as masks:
         for dtype in (torch.bool, torch.int64):
             flagpool.functional.max_pool2d(torch.zeros(1, 1, 9, 9, dtype=dtype), 7, 1, 3)
-    return list(dict.fromkeys(step.launch.kernel for plan in plans + masks for step in plan.steps))
+    with planning_only(preferring("unrolled", "row vectors")) as labels:
+        flagpool.functional.max_pool2d(torch.zeros(1, 2, 8, 16, dtype=torch.int8), 3, 1, 1)
+    return list(dict.fromkeys(step.launch.kernel for plan in plans + masks + labels for step in plan.steps))
 
 
 def compile_all(name, step=1):
     target = Target("hip", name, 64) if name.startswith("gfx") else Target("cuda", int(name[3:]), 32)
     for kernel in kernels()[:: int(step)]:
         compiled = build(kernel, target)
-        assert "16x2" not in compiled.asm.get("ptx", "").replace("f16x2", ""), "ptxas can get packed integers wrong"
+        ptx = compiled.asm.get("ptx", "")
+        assert "16x2" not in ptx.replace("f16x2", ""), "ptxas can get packed integers wrong"
+        assert "0xffffffffffffff80;" not in ptx, "Triton packs a negative `other` wrongly"
         print(compiled.name)
 
 

@@ -51,8 +51,12 @@ def _load_vector(
 ) -> tl.tuple:
     if WIDTH > 1:
         pointer, mask = pointer[:, :, None] + tl.arange(0, WIDTH) * stride, mask[:, :, None]
-    vector = tl.load(pointer, mask=mask, other=OUTSIDE)
-    vector = as_index(vector, stride) if WINNERS else _widened(vector)
+    if pointer.dtype.element_ty.is_int_signed() and pointer.dtype.element_ty.primitive_bitwidth < 32:
+        # Triton packs a negative `other` into a word with its sign spread over the neighbours, which then read as -1.
+        vector = tl.where(mask, _widened(tl.load(pointer, mask=mask, other=0)), OUTSIDE)
+    else:
+        vector = tl.load(pointer, mask=mask, other=OUTSIDE)
+        vector = as_index(vector, stride) if WINNERS else _widened(vector)
     if vector.dtype.is_int():
         vector = opaque(vector, PTX)
     return _split(vector, WIDTH) if WIDTH > 1 else [vector]

@@ -92,7 +92,9 @@ GPU_LARGEST, INTERPRETER_LARGEST = {1: 200, 2: 40, 3: 16}, {1: 48, 2: 12, 3: 6}
 
 def test_random(seed):
     for case in draw(seed, SIZES, GPU_LARGEST if DEVICE == "cuda" else INTERPRETER_LARGEST):
-        check(case)
+        # Stock CUDA steps between the planes of an adaptive pool by the channels' stride, even if there is one channel.
+        crashes_stock = "adaptive" in case.op and case.shape[1] == 1 and isinstance(case.layout, dict)
+        check(case, stock_device="cpu" if crashes_stock else DEVICE)
 
 
 def test_a_run_on_a_gpu_reaches_every_path():
