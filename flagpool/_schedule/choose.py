@@ -9,7 +9,7 @@ from flagpool._schedule.device import Device
 from flagpool._schedule.single import Candidate
 from flagpool._schedule.strategies import PASSES, tiny
 
-_WORTH_A_KERNEL = 6e-6  # seconds to save over `bins`: a compile takes as long as 100,000 such savings
+_WORTH_A_KERNEL = 7e-6  # seconds to save over `bins`: a compile takes as long as 100,000 such savings
 _MOSTLY_PASSES = 200  # cells in a window, beyond which a single launch is not worth a second round of search
 
 _override: Callable[[Problem, Device], Candidate] | None = None
