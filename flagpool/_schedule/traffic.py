@@ -21,11 +21,12 @@ class Access(NamedTuple):
 
     def granules(self, t: Tiling, roles: tuple[int, ...], granule: int) -> float:
         """How many it touches on average, summed over some operands."""
-        total, axes = 0.0, t.problem.axes
+        total, problem = 0.0, t.problem
         for role in roles:
-            size = t.problem.itemsize(role)
+            size = problem.itemsize(role)
+            steps = [(problem.stride(role, problem.axes[a]) * size * cells, n) for a, cells, n in self.spread]
             run, runs = self.width * size, 1.0  # bytes with no gap of a whole granule, and how many such runs
-            for stride, times in sorted([(axes[a].strides[role] * size * cells, n) for a, cells, n in self.spread]):
+            for stride, times in sorted(steps):
                 if stride < run + granule and runs == 1:
                     run += (times - 1) * stride
                 else:

@@ -119,6 +119,19 @@ def test_every_plan_takes_under_50_ms():
         gc.enable()
 
 
+def test_the_stride_of_a_lone_cell_bears_on_no_choice():
+    def schedules(layout, shape):
+        workload = Workload("adaptive_avg_pool2d", shape, {"output_size": 1}, layout, "float16")
+        return [each.schedule for each in plans_of(workload)[1].passes]
+
+    for shape in (
+        (256, 2048, 7, 7),
+        (64, 960, 13, 13),
+        (32, 96, 56, 56),
+    ):  # these gradients differ only in such strides
+        assert schedules("channels_last", shape) == schedules("contiguous", shape)
+
+
 def test_a_window_far_longer_than_its_input_needs_no_large_buffer():
     workload = Workload(
         "avg_pool1d", (8192, 16, 40), {"kernel_size": 1024, "stride": 1, "padding": 512}, dtype="float16"
