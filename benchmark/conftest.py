@@ -1,5 +1,6 @@
 import concurrent.futures
 import contextlib
+import functools
 import importlib.metadata
 import importlib.util
 import itertools
@@ -81,19 +82,24 @@ def _compiled(request):
 @pytest.fixture
 def record(request, _compiled):
     """Takes a row of results for the closing tables, and for the log."""
-    config = request.config
+    return functools.partial(_add, request.config)
 
-    def add(row):
-        if ROWS not in config.stash:
-            config.stash[ROWS] = []
-            add(_conditions(config))
-        row = {**row, "commit": summary.commit()}
-        config.stash[ROWS].append(row)
-        if config.getoption("--record") == "log":
-            with LOG.open("a" if len(config.stash[ROWS]) > 1 else "w") as log:
-                print(json.dumps(row), file=log)
 
-    return add
+def pytest_exception_interact(node, call):
+    """A failure gets a row too, or the means would silently leave it out."""
+    if "record" in getattr(node, "fixturenames", ()):
+        _add(node.config, {"table": "failed", "test": node.name, "error": call.excinfo.exconly().splitlines()[0]})
+
+
+def _add(config, row):
+    if ROWS not in config.stash:
+        config.stash[ROWS] = []
+        _add(config, _conditions(config))
+    row = {**row, "commit": summary.commit()}
+    config.stash[ROWS].append(row)
+    if config.getoption("--record") == "log":
+        with LOG.open("a" if len(config.stash[ROWS]) > 1 else "w") as log:
+            print(json.dumps(row), file=log)
 
 
 def _conditions(config):

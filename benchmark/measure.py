@@ -23,6 +23,12 @@ def _prepared(workload, replays):
     return pairs, expected, timing.floor(workload.bytes_moved(), replays)
 
 
+def agrees(result, expected, tolerance):
+    """With what its type can hold of the float32 result: the gradient of a large average is subnormal in float16."""
+    rounded = expected.to(result.dtype).to(expected.dtype)
+    return bool((result - rounded).norm() <= tolerance * rounded.norm())
+
+
 def measure(benchmark, config, workload, direction):
     """Returns a row of results, with times in microseconds."""
     replays, slow_samples = config.getoption("--iter"), timing.THROTTLE.slow_samples
@@ -33,7 +39,7 @@ def measure(benchmark, config, workload, direction):
         def captured(implementation, tolerance):
             with implementation(workload) as prepare:
                 first = prepare(*pairs[0], direction)
-                if not (first() - expected[direction]).norm() <= tolerance * expected[direction].norm():
+                if not agrees(first(), expected[direction], tolerance):
                     return None
                 # A slow peer gets fewer copies, which can only help it, so that a replay lasts a millisecond or so.
                 alone = None if implementation is peers.ours else timing.Replay([first])
