@@ -1,4 +1,4 @@
-"""Draws the chart of the docs: `python -m benchmark.chart benchmark/results/h100.jsonl docs/performance.png`."""
+"""Draws the chart of the docs: `python -m benchmark.chart benchmark/results/h200.jsonl docs/performance.png`."""
 
 import random
 import sys
@@ -21,9 +21,12 @@ DIRECTIONS = ("forward", "backward", "no gradient")
 def draw(rows):
     listed, unseen = summary.main_rows(rows), summary.unseen_rows(rows)
     groups = list(dict.fromkeys(line["workloads"] for line in summary.means(listed) + summary.means(unseen)))
-    figure = Figure(figsize=(12, 8.5), layout="constrained")
-    figure.suptitle(f"Time as a multiple of copying the same bytes, on an {rows[0]['card']}. A dot is one call.")
-    panels = dict(zip(DIRECTIONS, figure.subplots(1, len(DIRECTIONS), sharex=True, sharey=True), strict=True))
+    directions = [each for each in DIRECTIONS if any(row["direction"] == each for row in listed + unseen)]
+    figure = Figure(figsize=(12, 1.5 + 0.8 * len(groups)), layout="constrained")
+    where = f"on an {rows[0]['card']}, at commit {rows[0]['commit']}"
+    figure.suptitle(f"Time as a multiple of copying the same bytes, {where}. A dot is one call.")
+    axes = figure.subplots(1, len(directions), sharex=True, sharey=True, squeeze=False)[0]
+    panels = dict(zip(directions, axes, strict=True))
     for (group, direction), members in summary.grouped(listed + unseen, "group", "direction").items():
         for place, key in enumerate(SERIES):
             if ratios := [row[key] / row["floor"] for row in members if summary.is_timed(row, key)]:

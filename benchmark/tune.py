@@ -32,6 +32,8 @@ from flagpool._schedule.plan import assembled
 class Score(NamedTuple):
     call: str
     strategy: str
+    us: float
+    gigabytes_per_second: int
     regret: float
     is_exact: bool  # today's very choice was timed; otherwise it is the best estimate among those that were
 
@@ -139,11 +141,20 @@ def scored(rows):
                 timings, key=lambda timed: (timed[2] != chosen, _estimated(timed[3], device, estimate.PRICES))
             )
             best = min(us for us, *_ in row["timings"])
-            yield Score(f"{row['workload']}, {row['direction']}", strategy, us / best, listed == chosen)
+            rate = round(workloads.named(row["workload"]).bytes_moved() / us / 1e3)
+            yield Score(f"{row['workload']}, {row['direction']}", strategy, us, rate, us / best, listed == chosen)
 
 
 def _estimated(works, device, prices):
     return sum(estimate.seconds(work, device, prices) for work in works)
+
+
+def choices_table(scores):
+    """The calls whose very choice was timed, slowest for their bytes first."""
+    timed = sorted((each for each in scores if each.is_exact), key=lambda each: each.gigabytes_per_second)
+    return summary.table(
+        [{"call": it.call, "strategy": it.strategy, "µs": it.us, "GB/s": it.gigabytes_per_second} for it in timed]
+    )
 
 
 def regret_table(scores):
@@ -204,7 +215,11 @@ def main():
             parser.error("timing needs a GPU; --score and --fit do not")
         measure(options.sets.split(","), options.within, options.most, options.rows[0])
     rows = [row for path in options.rows for row in read(path)]
-    print(fitted(rows) if options.fit else regret_table(list(scored(rows))))
+    if options.fit:
+        print(fitted(rows))
+    else:
+        scores = list(scored(rows))
+        print(choices_table(scores), regret_table(scores), sep="\n\n")
 
 
 if __name__ == "__main__":
