@@ -92,6 +92,12 @@ def is_transforming() -> bool:
     return hasattr(torch._C, "_are_functorch_transforms_active") and torch._C._are_functorch_transforms_active()
 
 
+def forward_ad_on() -> contextlib.AbstractContextManager[Any]:
+    """PyTorch switches it off around the `jvp` of an autograd.Function."""
+    switch = _private("autograd.forward_ad._set_fwd_grad_enabled")
+    return switch(True) if switch else contextlib.nullcontext()
+
+
 def is_functionalizing() -> bool:
     stack = _private("_C._functorch.get_interpreter_stack")
     return any(level.key().name == "Functionalize" for level in (stack and stack()) or ())

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import SymInt, Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
@@ -31,6 +32,7 @@ __all__ = [
 
 _Size = int | Sequence[int]
 _OutputSize = int | Sequence[int | None]
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def avg_pool1d(
@@ -132,6 +134,11 @@ def _run(is_max: bool, adaptive: bool, dims: int, input: Tensor, *options: Any, 
         results = _run(is_max, adaptive, 2, input.unsqueeze(-2), *options, indices=indices)
         return (results[0].squeeze(-2), results[1].squeeze(-2)) if indices else results.squeeze(-2)
     pool = Operator(is_max, adaptive, dims, False)
+    if input.is_quantized or input.is_mkldnn or input.is_complex():  # PyTorch serves these above its leaf operators
+        stock = getattr(torch.nn.functional, pool.family)
+        return stock(input, *options, return_indices=True) if indices else stock(input, *options)
+    if dims == 3 and input.is_cpu and input.dtype in _HALVES and torch.is_autocast_enabled("cpu"):
+        input = input.float()  # the only pools that autocast touches
     return _derivatives.apply(pool, input, *options, True) if indices else _derivatives.pooled(pool, input, *options)
 
 

@@ -1,5 +1,6 @@
 """The derivatives of the custom operators, and the choice of how `flagpool.functional` makes a call."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -85,7 +86,9 @@ def _linear(ctx: Any, vector: Tensor, backward: bool) -> Tensor:
 
 
 def _at(vector: Tensor, indices: Tensor, dims: int) -> Tensor:
-    return vector.flatten(-dims).gather(-1, indices.flatten(-dims)).view(indices.shape)
+    """The vmap of `torch.autograd.functional` has no rule for `flatten`."""
+    cells, winners = (each.reshape(*each.shape[:-dims], math.prod(each.shape[-dims:])) for each in (vector, indices))
+    return cells.gather(-1, winners).view(indices.shape)
 
 
 def _gradients(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
@@ -109,8 +112,10 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        tangent = _linear(ctx, tangents[1], ctx.operator.backward)
-        return (tangent, None) if ctx.operator.is_max and not ctx.operator.backward else tangent
+        if not ctx.operator.is_max or ctx.operator.backward:
+            return _linear(ctx, tangents[1], ctx.operator.backward)
+        with _internals.forward_ad_on():  # or an outer transform would take what `gather` gives for a constant
+            return _linear(ctx, tangents[1], backward=False), None
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[Any], operator: Operator, *args: Any) -> tuple[Any, Any]:

@@ -31,7 +31,7 @@ each_call = pytest.mark.parametrize(("op", "shape", "args"), CALLS, ids=str)
 
 
 def transforms(pool, x):
-    """Forward AD, double backward, forward over backward, and per-sample gradients."""
+    """Forward AD, second derivatives in each order of modes, and per-sample gradients."""
 
     def loss(x):
         return pool(x).pow(3).sum()
@@ -41,8 +41,11 @@ def transforms(pool, x):
     batch = torch.stack([x, x.cos()], dim=1)
     return (
         torch.func.jvp(pool, (x,), (x.sin(),)),
-        torch.autograd.grad(gradient.square().sum(), leaf),
+        torch.autograd.grad(gradient.square().sum(), leaf, retain_graph=True),
         torch.func.jvp(torch.func.grad(loss), (x,), (x.sin(),)),
+        torch.func.jvp(lambda x: torch.func.jvp(loss, (x,), (x.sin(),))[1], (x,), (x.cos(),)),
+        torch.func.grad(lambda x: torch.func.jvp(loss, (x,), (x.sin(),))[1])(x),
+        torch.autograd.grad(gradient, leaf, batch.movedim(1, 0), is_grads_batched=True),
         torch.vmap(torch.func.grad(loss), in_dims=1)(batch),
     )
 
@@ -118,6 +121,33 @@ torch.testing.assert_close(y, torch.nn.functional.avg_pool3d(x, 2))
 print(y.is_contiguous(memory_format=torch.channels_last_3d), x.grad.unique().item())
 """
     assert succeeds("-c", program, TRITON_INTERPRET=None) == "True 0.125\n"
+
+
+@pytest.mark.filterwarnings("ignore:.*[qQ]uantiz")
+@pytest.mark.parametrize(
+    "convert",
+    [lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.quint8), torch.Tensor.to_mkldnn, torch.Tensor.cfloat],
+    ids=["quantized", "mkldnn", "complex"],
+)
+def test_functional_takes_the_kinds_of_tensor_that_pytorch_does(convert):
+    compared = 0
+    for op, shape, args in CALLS:
+        x = convert(torch.rand(shape))
+        try:
+            stock = getattr(F, op)(x, *args)
+        except RuntimeError:
+            continue
+        torch.testing.assert_close(getattr(flagpool.functional, op)(x, *args).to_dense(), stock.to_dense())
+        compared += 1
+    assert compared >= 2
+
+
+@each_call
+def test_functional_follows_the_cpus_autocast(op, shape, args):
+    x = torch.randn(shape, dtype=torch.bfloat16, requires_grad=True)
+    with torch.autocast("cpu"):
+        results = [getattr(module, op)(x, *args) for module in (flagpool.functional, F)]
+    torch.testing.assert_close(*((y, torch.autograd.grad(y.sum(), x)) for y in results))
 
 
 @pytest.mark.parametrize("op", ["avg_pool2d", "max_pool2d", "adaptive_avg_pool2d"])
