@@ -16,6 +16,7 @@ from flagpool import _environment
 from flagpool._ops.contract import INVALID, Call, Declined, describe
 from flagpool._ops.layouts import Layout, layout_name
 from flagpool._ops.operators import FAMILIES
+from flagpool._problem.strides import dense_strides, suggests_channels_last
 from flagpool._report import table
 from flagpool._runtime import executable, replay, runner
 from flagpool._runtime.tallies import TALLIES
@@ -175,6 +176,8 @@ def _repeated(call: Call) -> Callable[[], object]:
 
 def _filled(layout: Layout) -> Tensor:
     shape, strides, dtype, device, aligned = layout
+    if layout_name(layout) == "contiguous" and not suggests_channels_last(shape, strides):
+        strides = dense_strides(shape)  # stock CUDA's adaptive pools step out of bounds by the stride of a lone channel
     extent = 2 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
     values = torch.randn(extent, dtype=dtype, device=device, generator=torch.Generator(device))
     return values.as_strided(shape, strides, int(not aligned)).detach()
