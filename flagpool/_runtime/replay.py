@@ -71,7 +71,7 @@ def build() -> None:
         return
     torch_root = Path(torch.__file__).parent
     includes = [f"-I{torch_root / 'include'}", f"-I{torch_root / 'include/torch/csrc/api/include'}"]
-    command = [str(_compiler()), str(_SOURCE), *_flags(), *includes, f"-L{torch_root / 'lib'}", "-lc10", "-ltorch_cpu"]
+    command = [*_compiler(), str(_SOURCE), *_flags(), *includes, f"-L{torch_root / 'lib'}", "-lc10", "-ltorch_cpu"]
     script = [sys.executable, "-I", str(_SOURCE.with_name("native_build.py")), str(path())]
     quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     try:
@@ -205,8 +205,11 @@ def _parameters(get_info: Any, function: int) -> list[tuple[int, int]]:
     return found
 
 
-def _compiler() -> str | None:
-    return shutil.which(os.environ.get("CXX") or "c++")
+def _compiler() -> list[str]:
+    """Its command, which may be `ccache g++`. Empty if there is none."""
+    named = os.environ.get("CXX", "").strip() or "c++"
+    command = [named] if shutil.which(named) else named.split()
+    return command if shutil.which(command[0]) else []
 
 
 def _flags() -> list[str]:

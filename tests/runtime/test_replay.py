@@ -83,7 +83,7 @@ def test_a_known_call_gives_the_same_bits_and_counts_without_python(native, name
     with flagpool.enable():
         first = both_ways(pool, x)
         counts = flagpool.report(reset=True)
-        broadcasts = name.endswith("to 1") and composites._mean_broadcasts()  # then that gradient needs no kernel
+        broadcasts = name.endswith("to 1") and composites.mean_broadcasts()  # then that gradient needs no kernel
         with mock.patch.object(runner, "run", side_effect=AssertionError) if broadcasts else without_python():
             second = both_ways(pool, x)
     torch.testing.assert_close(second, first, rtol=0, atol=0, check_stride=True)
@@ -268,6 +268,13 @@ def test_many_ranks_build_once(fake_compiler):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: replay.build(), range(4)))
     assert (runs(), replay.path().read_text()) == (1, "whole\n")
+
+
+def test_the_compiler_may_have_arguments(fake_compiler, monkeypatch, tmp_path):
+    fake_compiler('echo "$1" > "$out"')
+    monkeypatch.setenv("CXX", f"{tmp_path / 'cxx'} g++")
+    replay.build()
+    assert replay.path().read_text() == "g++\n"
 
 
 def test_a_killed_build_leaves_nothing_in_the_way(fake_compiler):
