@@ -84,7 +84,7 @@ def take(
     results, executable = done
     saved = ""
     if trains:
-        broadcasts = form == "mean" and not keep_layout and _mean_broadcasts()
+        broadcasts = form == "mean" and not keep_layout and mean_broadcasts()
         saved = json.dumps([call.operator, image.shape, image.stride(), options, keep_layout, broadcasts])
     runner.remember(name, operator, executable, 1, gradient=saved)
     values, offsets = results if isinstance(results, tuple) else (results, None)
@@ -163,7 +163,7 @@ def _gradient(keys: torch.DispatchKeySet, gradient: Tensor, offsets: Tensor | No
 
 
 @functools.cache
-def _mean_broadcasts() -> bool:
+def mean_broadcasts() -> bool:
     """Whether the gradient of `mean` is a broadcast view, as it is in torch 2.16. No kernel can beat that."""
     mean = torch.zeros(2, device="cpu", requires_grad=True).mean(0)
     return mean.grad_fn(mean.detach()).stride() == (0,)  # type: ignore[misc, operator]
