@@ -44,3 +44,11 @@ def test_imports_only_go_down(name):
         for package, *inside in imports(path):
             assert package != "flagpool" or layer(inside[0]) >= layer(name), f"{path} imports {inside}"
             assert package != "torch" or name not in WITHOUT_TORCH, path
+
+
+def test_no_kernel_names_any():
+    """On Python 3.10 `typing.Any` can be called, so Triton 3.5 would refuse to compile any kernel."""
+    for path in PACKAGE.glob("_kernels/**/*.py"):
+        for function in ast.walk(ast.parse(path.read_text())):
+            if isinstance(function, ast.FunctionDef) and function.decorator_list:
+                assert "Any" not in {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}, path

@@ -13,7 +13,7 @@ kernel: Any = triton.jit(repr=lambda specialised: specialised.constants["SPEC"].
 
 
 @triton.constexpr_function
-def static(part: Any) -> Any:
+def static(part: "Any") -> "Any":  # quoted, or Triton 3.5 on Python 3.10 takes `Any` for a function and refuses it
     """Lets a part of the spec be passed to a function, in the compiler and the interpreter alike."""
     return part
 
