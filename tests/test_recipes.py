@@ -10,7 +10,10 @@ import flagpool
 from examples import monai_lncc
 from tests.cases import DEVICE, ROOT, assert_ran, succeeds
 
-monai, kornia, ndimage = map(pytest.importorskip, ("monai", "kornia", "scipy.ndimage"))
+try:
+    monai, kornia, ndimage = map(pytest.importorskip, ("monai", "kornia", "scipy.ndimage"))
+except AttributeError as error:  # MONAI uses parts of torch.jit that torch 2.16 lacks
+    pytest.skip(f"a library does not import on this torch: {error}", allow_module_level=True)
 
 
 @pytest.fixture(scope="module")
