@@ -7,7 +7,6 @@ import torch
 
 import flagpool
 from benchmark import peers, timing
-from flagpool._torch import composites
 
 
 @functools.lru_cache(maxsize=1)  # the directions of a workload come one after the other
@@ -28,11 +27,6 @@ def agrees(result, expected, tolerance):
     """With what its type can hold of the float32 result: the gradient of a large average is subnormal in float16."""
     rounded = expected.to(result.dtype).to(expected.dtype)
     return bool((result - rounded).norm() <= tolerance * rounded.norm())
-
-
-def launching_operators(backward, is_global):
-    """From torch 2.16 on, the gradient of a global average is a broadcast view, which takes no kernel."""
-    return 1 + (backward and not (is_global and composites.mean_broadcasts()))
 
 
 def measure(benchmark, config, workload, direction):
@@ -57,8 +51,7 @@ def measure(benchmark, config, workload, direction):
         replay = captured(peers.ours, rounding)
         assert replay, "flagpool's result is wrong"
         ran = [bool(calls.ran and not calls.handed_back) for calls in flagpool.report().values()]
-        is_global = workload.call("forward").operator.form == "mean"
-        assert ran == [True] * launching_operators(direction == "backward", is_global)
+        assert ran == [True] * (2 if direction == "backward" else 1)
         benchmark.pedantic(timing.CLOCK.advance, (replay,), rounds=replays, warmup_rounds=config.getoption("--warmup"))
         del replay
         row = {"flagpool": _us(benchmark.stats.stats.median), "floor": _us(floor)}

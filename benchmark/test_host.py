@@ -14,7 +14,6 @@ import torch.nn.functional as F
 import flagpool
 from benchmark import timing
 from benchmark.cold_start import SERIES
-from benchmark.measure import launching_operators
 
 CALLS = {
     "avg_pool3d(x, 2)": lambda x: F.avg_pool3d(x, 2),
@@ -42,8 +41,7 @@ def test_host_cost(record, name, backward):
 
     flagpool.report(reset=True)
     stock, ours, speed_up = timing.paired(calls, calls, 41, flagpool.enable)
-    operators = launching_operators(backward, is_global=name == "adaptive_avg_pool3d(x, 1)")
-    assert [calls.ran for calls in flagpool.report().values()] == [44 * repeats] * operators
+    assert [calls.ran for calls in flagpool.report().values()] == [44 * repeats] * (1 + backward)
     times = {"PyTorch µs": round(stock / repeats * 1e6, 1), "flagpool µs": round(ours / repeats * 1e6, 1)}
     record({"table": "host", "call": name + " and its backward" * backward, **times, "ratio": round(1 / speed_up, 2)})
 

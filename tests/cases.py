@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -25,6 +26,7 @@ DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 REFERENCE = "cpu"  # set by --ref
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 ROOT = Path(__file__).parent.parent
+HAS_JIT_TRACE = hasattr(torch.jit, "trace")  # torch 2.16 has none
 
 _GUARD = 64  # poisoned elements on each side of a result
 _POISON = 0x77  # as every byte of a number, it is far from any result
@@ -229,6 +231,14 @@ def assert_rounded_once(result, exact, size):
     ulp = kind.eps * exact.abs().clamp(min=kind.tiny).log2().floor().exp2()
     excess = ((result - exact).abs() - ulps * ulp - 16 * summing * size)[finite]
     assert (excess <= 0).all(), f"{int((~(excess <= 0)).sum())} of {excess.numel()} are off, by up to {excess.max()}"
+
+
+def library(name):
+    """Skips the test or its module without it. MONAI needs parts of torch.jit that torch 2.16 lacks."""
+    try:
+        return pytest.importorskip(name)
+    except AttributeError as error:
+        pytest.skip(f"{name} does not import on this torch: {error}", allow_module_level=True)
 
 
 def python(*arguments, cwd=ROOT, timeout=600, **environment):

@@ -126,6 +126,7 @@ def test_run_compares_at_exit_after_ctrl_c_too(tmp_path):
 import signal, torch
 for _ in range(3):
     torch.nn.functional.avg_pool3d(torch.ones(1, 2, 2, 2, device="{DEVICE}"), 2)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 signal.raise_signal(signal.SIGINT)
 """)
     done = python("-m", "flagpool", "run", "--compare", "train.py", cwd=tmp_path)

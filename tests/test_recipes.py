@@ -8,12 +8,9 @@ import torch
 
 import flagpool
 from examples import monai_lncc
-from tests.cases import DEVICE, ROOT, assert_ran, succeeds
+from tests.cases import DEVICE, ROOT, assert_ran, library, succeeds
 
-try:
-    monai, kornia, ndimage = map(pytest.importorskip, ("monai", "kornia", "scipy.ndimage"))
-except AttributeError as error:  # MONAI uses parts of torch.jit that torch 2.16 lacks
-    pytest.skip(f"a library does not import on this torch: {error}", allow_module_level=True)
+monai, kornia, ndimage = map(library, ("monai", "kornia", "scipy.ndimage"))
 
 
 @pytest.fixture(scope="module")
@@ -23,10 +20,10 @@ def recipes():
     return SimpleNamespace(**names)
 
 
-def assert_same(recipe, library, shape, operator):
-    """The library runs on the CPU in float64."""
+def assert_same(recipe, original, shape, operator):
+    """The original runs on the CPU in float64."""
     exact = torch.rand(shape, dtype=torch.float64, requires_grad=True)
-    x, expected = exact.detach().to(DEVICE).requires_grad_(), library(exact)
+    x, expected = exact.detach().to(DEVICE).requires_grad_(), original(exact)
     gradient = torch.randn_like(expected)
     with flagpool.enable():
         result = recipe(x)

@@ -46,6 +46,7 @@ def build(kernel: Kernel, target: Target, only_if_cached: bool = False) -> Any:
         source.make_ir = _refuse
     # Overflow is no fault here: masked-off offsets and unsigned comparisons rely on it.
     options = {"num_warps": spec.warps, "sanitize_overflow": False, "debug": triton.knobs.runtime.debug}
+    options["enable_fp_fusion"] = True  # Triton 3.9 warns if this is left to its default
     if mode := getattr(triton.knobs.compilation, "instrumentation_mode", ""):
         options["instrumentation_mode"] = mode
     return triton.compile(source, GPUTarget(*target), options)

@@ -20,6 +20,7 @@ from flagpool._ops.contract import Declined, describe
 from flagpool._ops.layouts import Layout
 from flagpool._ops.operators import Operator
 from flagpool._runtime import replay, runner
+from flagpool._runtime.tallies import TALLIES
 from flagpool._torch.stock import gradient_from_offsets
 
 GRADIENT = "flagpool::_gradient"
@@ -84,7 +85,7 @@ def take(
     results, executable = done
     saved = ""
     if trains:
-        broadcasts = form == "mean" and not keep_layout and mean_broadcasts()
+        broadcasts = form == "mean" and not keep_layout and _mean_broadcasts()
         saved = json.dumps([call.operator, image.shape, image.stride(), options, keep_layout, broadcasts])
     runner.remember(name, operator, executable, 1, gradient=saved)
     values, offsets = results if isinstance(results, tuple) else (results, None)
@@ -149,6 +150,7 @@ def _gradient(keys: torch.DispatchKeySet, gradient: Tensor, offsets: Tensor | No
         image = Layout(tuple(shape), tuple(strides), gradient.dtype, gradient.device)
         cells = math.prod(shape[-operator.dims :])
         if broadcasts:
+            TALLIES[operator.name].ran += 1
             return (gradient / cells).expand(shape)
         if is_plain(keys, gradient, _environment.device_type()) and not (
             gradient.requires_grad and torch.is_grad_enabled()
@@ -163,7 +165,7 @@ def _gradient(keys: torch.DispatchKeySet, gradient: Tensor, offsets: Tensor | No
 
 
 @functools.cache
-def mean_broadcasts() -> bool:
+def _mean_broadcasts() -> bool:
     """Whether the gradient of `mean` is a broadcast view, as it is in torch 2.16. No kernel can beat that."""
     mean = torch.zeros(2, device="cpu", requires_grad=True).mean(0)
     return mean.grad_fn(mean.detach()).stride() == (0,)  # type: ignore[misc, operator]

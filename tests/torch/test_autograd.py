@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import flagpool
-from tests.cases import DEVICE, assert_ran, operators_of, placed, succeeds
+from tests.cases import DEVICE, HAS_JIT_TRACE, assert_ran, operators_of, placed, succeeds
 
 CALLS = [
     ("avg_pool1d", (2, 7), (3, 2, 1)),
@@ -164,7 +164,7 @@ def test_functional_sees_every_dispatch_key(op):
     torch.testing.assert_close((pool(negated), pool(zeros)), (stock(-x), stock(x * 0)))
     for traced in (
         make_fx(lambda x: pool(x))(x),
-        torch.jit.trace(lambda x: pool(x), x),
+        *([torch.jit.trace(lambda x: pool(x), x)] if HAS_JIT_TRACE else []),
         torch.func.functionalize(pool),
     ):
         torch.testing.assert_close(traced(x.cos()), stock(x.cos()))

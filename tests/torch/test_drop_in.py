@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flagpool
 from benchmark.workloads import memory_order
-from tests.cases import DEVICE, assert_ran, operators_of
+from tests.cases import DEVICE, HAS_JIT_TRACE, assert_ran, library, operators_of
 
 POOLS = {
     f"{op}{dims}d{label}": (f"{op}{dims}d", arguments)
@@ -219,7 +219,7 @@ SCENARIOS = [
     function_transforms,
     inference_mode,
     traced_by_make_fx,
-    traced_by_jit,
+    *[traced_by_jit] * HAS_JIT_TRACE,
     subclass,
     copy_on_write,
 ]
@@ -324,7 +324,7 @@ def test_onnx_graphs_are_the_same():
 
 
 def test_monai_meta_tensors():
-    meta_tensor = pytest.importorskip("monai.data").MetaTensor
+    meta_tensor = library("monai.data").MetaTensor
     x = input_of("max_pool3d")
     with flagpool.enable():
         ours = F.max_pool3d(meta_tensor(x).requires_grad_(), 2)
