@@ -83,7 +83,7 @@ def test_a_known_call_gives_the_same_bits_and_counts_without_python(native, name
     with flagpool.enable():
         first = both_ways(pool, x)
         counts = flagpool.report(reset=True)
-        broadcasts = name.endswith("to 1") and composites.mean_broadcasts()  # then that gradient needs no kernel
+        broadcasts = name.endswith("to 1") and composites._mean_broadcasts()  # then that gradient needs no kernel
         with mock.patch.object(runner, "run", side_effect=AssertionError) if broadcasts else without_python():
             second = both_ways(pool, x)
     torch.testing.assert_close(second, first, rtol=0, atol=0, check_stride=True)
