@@ -115,9 +115,9 @@ def _listed(results):
     return list(results) if isinstance(results, tuple) else [results]
 
 
-def _restored(row):
+def _restored(row, workload):
     """The problem, its device, and each timing whose passes today's planner still knows, with their work."""
-    problem, device = _problem(workloads.named(row["workload"]), row["direction"]), Device(*row["device"])
+    problem, device = _problem(workload, row["direction"]), Device(*row["device"])
     parts = {problem, *(each for _, problems in series.every(problem, device) for each in problems)}
     passes = [each for part in parts for candidate in single.every(part, device) for each in candidate.passes]
     problems = {zlib.crc32(repr(each).encode()): each for each in {each.problem for each in passes}}
@@ -134,14 +134,15 @@ def _restored(row):
 
 def scored(rows):
     for row in rows:
-        problem, device, timings = _restored(row)
+        workload = workloads.named(row["workload"])
+        problem, device, timings = _restored(row, workload)
         chosen = stored(choose.choose(problem, device).passes)
         if timings:
             us, strategy, listed, _ = min(
                 timings, key=lambda timed: (timed[2] != chosen, _estimated(timed[3], device, estimate.PRICES))
             )
             best = min(us for us, *_ in row["timings"])
-            rate = round(workloads.named(row["workload"]).bytes_moved() / us / 1e3)
+            rate = round(workload.bytes_moved() / us / 1e3)
             yield Score(f"{row['workload']}, {row['direction']}", strategy, us, rate, us / best, listed == chosen)
 
 
@@ -179,7 +180,8 @@ def fitted(rows):
     import numpy
     from scipy.optimize import least_squares
 
-    calls = [(device, timings) for _, device, timings in map(_restored, rows) if timings]
+    restored = (_restored(row, workloads.named(row["workload"])) for row in rows)
+    calls = [(device, timings) for _, device, timings in restored if timings]
     start = numpy.log([*estimate.PRICES.instructions, *estimate.PRICES[1:]])
 
     def prices(logarithms):

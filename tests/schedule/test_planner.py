@@ -124,11 +124,8 @@ def test_the_stride_of_a_lone_cell_bears_on_no_choice():
         workload = Workload("adaptive_avg_pool2d", shape, {"output_size": 1}, layout, "float16")
         return [each.schedule for each in plans_of(workload)[1].passes]
 
-    for shape in (
-        (256, 2048, 7, 7),
-        (64, 960, 13, 13),
-        (32, 96, 56, 56),
-    ):  # these gradients differ only in such strides
+    # The gradients of the two layouts differ only in such strides.
+    for shape in ((256, 2048, 7, 7), (64, 960, 13, 13), (32, 96, 56, 56)):
         assert schedules("channels_last", shape) == schedules("contiguous", shape)
 
 
