@@ -12,6 +12,7 @@ import json
 import math
 import multiprocessing
 import zlib
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -57,8 +58,18 @@ def _plans(device, within, most, job):
     problem = _problem(*job)
     chosen, found = choose.choose(problem, device), choose.candidates(problem, device)
     others = [each for each in found if each.seconds <= within * found[0].seconds and each.passes != chosen.passes]
-    near = [chosen, *others[:most]]
+    near = [chosen, *_varied(others)[:most]]
     return [(candidate, assembled(problem, candidate.passes, device)) for candidate in near]
+
+
+def _varied(candidates):
+    """By estimate, with a handicap for each better one of the same kind: the estimate errs most between kinds."""
+    seen, handicapped = Counter(), []
+    for candidate in candidates:
+        kind = tuple((it.strategy, it.schedule.walk_length > 0, it.schedule.slides) for it in candidate.passes)
+        handicapped.append((candidate.seconds * 1.1 ** seen[kind], candidate))
+        seen[kind] += 1
+    return [candidate for _, candidate in sorted(handicapped, key=lambda pair: pair[0])]
 
 
 def _compile(target, kernel):

@@ -43,6 +43,8 @@ CASES = {
     "whole rows": case("adaptive_avg_pool2d", (1, 4, 12, 24), {"output_size": 1}, "lanes", dtype="float64"),
     "channels": case("avg_pool2d", (1, 16, 6, 5), window(3, **UNCOUNTED), "channels", CL),
     "transposed channels": case("avg_pool3d", (1, 24, 4, 4, 8), {"kernel_size": 2}, "transposition", CL),
+    "long rows": case("avg_pool1d", (1, 2, 64), window(41), "unrolled, row vectors"),
+    "slid rows": case("avg_pool2d", (1, 1, 11, 16), window(7), "slide, row vectors"),
     "shared row": case("avg_pool1d", (1, 4, 90), window(37), "sharing", dtype="float32"),
     "shared row, slid": case("avg_pool2d", (1, 1, 19, 21), window(13, **UNCOUNTED), "sharing, slide"),
     "shared row, walked": case("avg_pool3d", (1, 1, 7, 8, 9), window(7), "sharing, walk"),
@@ -65,6 +67,7 @@ CASES = {
     "passes of max": case(
         "max_pool3d", (1, 1, 9, 8, 8), window(7), "by_axes, sharing, slide, handed-on winners", forms=ALL
     ),
+    "passes of max, shared": case("max_pool2d", (1, 1, 13, 16), window(9), "by_axes, sharing, channels", forms=ALL),
     "passes of max, looped": case("max_pool2d", (1, 4, 12, 9), window(9), "by_axes, loop", CL),
     "passes of max, out of order": case(
         "adaptive_max_pool3d", (1, 2, 15, 4, 3), {"output_size": (2, 5, 4)}, "by_axes, disorder"

@@ -96,7 +96,7 @@ class KernelSpec:
 
     totals: ArgRefs = ArgRefs()  # threads, the constant divisor, the loop's iterations or the walk's length, programs
     sharing: ArgRefs = ArgRefs()  # a window's taps, the rows between two, and the largest power of two below the taps
-    leftover: ArgRefs = ArgRefs()  # what is left of a winner after this pass is below this
+    leftover: ArgRefs = ArgRefs()  # a bound on what is left of a winner; what a shared cell and a shared tap add to it
     sizes: ArgRefs = ArgRefs()  # these have an entry for each axis
     index_strides: ArgRefs = ArgRefs()
     strides: tuple[ArgRefs, ...] = ()  # by role

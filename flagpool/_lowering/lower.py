@@ -146,7 +146,7 @@ class _Lowering:
             sharing=scalars.passed(t.shared_taps, t.shared_unit, power_of_two(t.shared_taps) // 2)
             if t.halo
             else ArgRefs(),
-            leftover=scalars.refs([(self._leftover(), PASSED) if routes and t.fields > 1 else (0, COMPILED_IN)]),
+            leftover=self._leftover() if routes and t.fields > 1 else scalars.refs([(0, COMPILED_IN)]),
             sizes=scalars.refs(map(self._size, t.axes)),
             index_strides=self._index_strides(),
             strides=tuple(map(self._strides, (SRC, DST, SRC_WINNERS, DST_WINNERS))),
@@ -209,8 +209,13 @@ class _Lowering:
         unit, start = forward.offset_unit, 0 if f.span else forward.first
         return tuple((cell - start) // unit for cell in inputs), tuple(o * forward.step // unit for o in outputs)
 
-    def _leftover(self) -> int:
-        return min(filter(None, map(self._index_stride, self.problem.pooled)), default=self._huge)
+    def _leftover(self) -> ArgRefs:
+        entries = [(min(filter(None, map(self._index_stride, self.problem.pooled)), default=self._huge), PASSED)]
+        if self.schedule.shared_axis >= 0:
+            axis = self.problem.axes[self.schedule.shared_axis]
+            steps = axis.index_stride, axis.index_stride * (1 if axis.relative else axis.windows.gap)
+            entries += [(step, PASSED if step > 1 else COMPILED_IN) for step in steps]
+        return self.scalars.refs(entries)
 
     def _size(self, a: int) -> tuple[int, int]:
         t, schedule = self.tiling, self.schedule

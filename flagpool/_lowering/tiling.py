@@ -62,6 +62,12 @@ class Tiling:
         return total
 
     @property
+    def unrolled_reads(self) -> int:
+        """How often the footprint stands in the kernel: a slide has heads, tails, and one iteration of its middle."""
+        block, taps, _ = self.schedule.axes[self.slide_axis]
+        return 2 * block - 1 + taps if self.schedule.slides else 1
+
+    @property
     def walks_whole_windows(self) -> bool:
         return self.walk_axis >= 0 and self.windows[self.walk_axis].scale == 1 and not self.problem.irregular
 

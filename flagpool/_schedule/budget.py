@@ -13,7 +13,7 @@ from flagpool._schedule.device import REGISTER_FILE, Device
 
 MAX_LOADS = 48
 MAX_PERIOD = 8  # positions after which a pattern of windows repeats, if it is to be compiled in
-_MAX_LENGTH = 32  # of an unrolled window along one axis
+_MAX_LENGTH = 32  # of an unrolled window along one axis, in loads
 _MAX_WORK = 25_000  # accesses times operations, because Triton's layout passes visit every such pair
 _MAX_REGISTERS = 80  # for a thread's partial results. Beyond this, or twice as many cells, the compiler spills
 _MAX_REPEATS = 16
@@ -21,11 +21,11 @@ _MAX_SHARED_BYTES = 32 * 1024  # every GPU gives a program this much without bei
 MAX_THREADS = 1024
 
 
-def can_unroll(w: Windows, irregular: bool) -> bool:
+def can_unroll(w: Windows, irregular: bool, vector: int = 1) -> bool:
     """An irregular pattern is worth a kernel if it soon repeats. With a handful of bins it does so only by chance."""
     if irregular:
         return max(w.step, w.scale) <= MAX_PERIOD <= min(w.size, w.source)
-    return w.scale <= MAX_PERIOD and w.length <= _MAX_LENGTH
+    return w.scale <= MAX_PERIOD and w.length <= _MAX_LENGTH * (min(vector, 4) if w.slides else 1)
 
 
 def most_repeats(problem: Problem, schedule: Schedule) -> int:
@@ -47,15 +47,12 @@ def spent(t: Tiling, device: Device) -> float:
     """The share of the compile budget that a kernel takes, or infinity if it is beyond any of the limits."""
     problem, schedule = t.problem, t.schedule
     threads, tile = schedule.warps * device.warp_size, schedule.rows * schedule.planes
-    loads = t.loads * (2 * t.results + schedule.axes[t.slide_axis].taps if schedule.slides else 1)
+    loads = t.loads * t.unrolled_reads
     accesses = loads * len(problem.read) + t.results // t.store * len(problem.written)
-    cells = t.cells * loads // t.loads
+    cells = t.cells * t.unrolled_reads
     per_combine = 3 * t.fields if problem.reduction.routes else 2 + 2 * t.fields if problem.reduction.selects else 1
-    operations = (
-        per_combine * (t.combines + t.results * (t.walk_taps * (not problem.reduction.routes) + 3 * schedule.slides))
-        + 2 * cells
-        + 5 * t.results
-    )
+    merges = t.results * (t.walk_taps * (not problem.reduction.routes) + 3 * schedule.slides)
+    operations = per_combine * (t.combines * t.unrolled_reads + merges) + 2 * cells + 5 * t.results
     copies, registers = tile // threads, min(_MAX_REGISTERS, REGISTER_FILE // threads // 2)
     kept = copies * t.results * t.fields * max(t.walk_taps, 1 + schedule.slides, 2 * bool(t.halo))
     is_affordable = (

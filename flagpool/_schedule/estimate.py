@@ -160,7 +160,7 @@ def count(t: Tiling, device: Device) -> Work:
     transposes = schedule.neighbours and problem.axes[schedule.plane_axis].strides.dst != 1
     loads = iterations * t.loads * copies / vector
     stores = steps * t.results / t.store * copies / (pack * (1 if transposes else min(t.plane_vector(DST), copies)))
-    exchanges = steps * _exchanges(t)  # rounds through shared memory, as are the shuffled stores
+    exchanges = steps * (t.shared_taps - 1).bit_length()  # rounds through shared memory, as are the shuffled stores
     rounds, shuffled = min(t.fields, 2) * exchanges, steps * (transposes + (pack > 1))
 
     channels = vector * schedule.neighbours
@@ -190,7 +190,7 @@ def count(t: Tiling, device: Device) -> Work:
         shared_words=2 * copies * t.results * (rounds + shuffled * len(problem.written)),
         waits=waits + scatters,
         barriers=2 * (rounds + min(shuffled, steps) + (t.lanes > 1)),
-        loaded_registers=copies * t.cells * len(problem.read) * (2 * t.results if schedule.slides else 1),
+        loaded_registers=copies * t.cells * len(problem.read) * t.unrolled_reads,
         kept_registers=copies * t.results * t.fields * max(t.walk_taps, 1),
         instructions=_instructions(t, copies, places, iterations, exchanges, loads, stores),
     )
@@ -240,9 +240,3 @@ def _iterations(t: Tiling) -> tuple[float, float]:
         depths = min(((t.schedule.walk_length - 1) * w.step + w.last - w.first) / w.scale, w.source)
         return depths, depths
     return math.prod(t.iterations), math.prod(t.iterations)
-
-
-def _exchanges(t: Tiling) -> int:
-    """Along the shared axis, where a maximum may count a cell twice and a sum may not."""
-    taps = t.shared_taps
-    return taps.bit_length() + taps.bit_count() - 2 if t.problem.is_sum else (taps - 1).bit_length()

@@ -41,9 +41,9 @@ def _options(problem: Problem, a: int, is_innermost: bool) -> list[tuple[AxisSch
         options += [AxisSchedule(n, 1 if w.shares_one_window(n) else 2) for n in itertools.islice(shares, 2)]
     found = [(along, 0, False) for along in options]
     if a == problem.pooled[0] and w.slides and w.length >= _LONG and not routes:
-        found += [(AxisSchedule(block, 4), 0, True) for block in (4, 8, 16)]
+        found += [(AxisSchedule(block, 4), 0, True) for block in (4, 8, 16)] + [(AxisSchedule(4, 2), 0, True)]
     if a == problem.pooled[0] and w.overlap and 2 <= w.taps <= _LONGEST_WALK and len(problem.pooled) > 1:
-        lengths = {ceil_div(w.size, max(round(w.size / about), 1)) for about in (8, 16)}
+        lengths = {ceil_div(w.size, max(round(w.size / about), 1)) for about in (8, 16, 32)[: 2 + (w.taps > SHORT)]}
         found += [(ONE_CELL, length, False) for length in sorted(lengths)]
     return found
 

@@ -1,5 +1,6 @@
 """What the kernels assume of a schedule. One that broke a rule here would give wrong numbers or a bad access."""
 
+import math
 from collections.abc import Iterator
 
 from flagpool._lowering.schedule import ONE_CELL, PLAIN, Schedule
@@ -101,6 +102,6 @@ def _sharing_faults(t: Tiling) -> Iterator[str]:
         yield "threads that share take no lanes or packed stores, and a power of two of results"
     if t.halo >= t.program_blocks:
         yield "a shared window must fit in a tile"
-    is_last = a == problem.pooled[-1] and problem.axes[a].index_stride == 1 and DST_WINNERS not in problem.written
-    if problem.reduction.routes and not is_last:
-        yield "gradients are shared only along the innermost axis of their winners"
+    others = (problem.axes[other].index_stride for other in problem.pooled if other != a)
+    if problem.reduction.routes and not 0 < problem.axes[a].index_stride < min(others, default=math.inf):
+        yield "gradients are shared only along the innermost pooled axis of their winners"

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import flagpool
-from tests.cases import DEVICE, Case, assert_ran, check, operators_of
+from tests.cases import DEVICE, Case, assert_ran, check, operators_of, specs
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last", "sliced_channels_last"])
@@ -77,3 +77,10 @@ def test_a_declined_channels_last_backward_avoids_the_faulty_stock_kernel():
     assert flagpool.report()["avg_pool2d_backward"].handed_back == {"a divisor beyond 32 bits": 1}
     assert ours.is_contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(ours, gradient(x), atol=0, rtol=1e-5)
+
+
+@pytest.mark.parametrize("length", [3, 4, 7, 8, 9, 12, 17, 31])
+def test_a_shared_sum_of_any_length(length):
+    options = {"kernel_size": (1, length), "stride": 1, "padding": (0, length // 2)}
+    plans = check(Case("avg_pool2d", (1, 1, 3, 41), options, data="special", wants=("sharing",)))
+    assert all(spec.shared_axis >= 0 for spec in specs(plans))

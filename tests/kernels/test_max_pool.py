@@ -179,3 +179,13 @@ def test_a_scatter_follows_no_index_out_of_its_window(index):
         dx = torch.ops.aten.adaptive_max_pool2d_backward(torch.ones(1, 2, 2, device=DEVICE), x, indices)
     assert specs(plans)[-1].kernel == "scatter"
     assert dx.flatten().tolist() == [float(cell in (4, 32, 36)) for cell in range(64)]
+
+
+@pytest.mark.parametrize("dilation", [1, 2])
+@pytest.mark.parametrize("kernel", [(6, 1), (9, 3)], ids=str)
+def test_gradients_are_shared_along_an_outer_axis(kernel, dilation):
+    options = {"kernel_size": kernel, "stride": 1, "padding": (2, 0), "dilation": (dilation, 1)}
+    wants = ("by_axes", "sharing", "channels")
+    case = Case("max_pool2d", (1, 2, 21, 10), options, data="special", wants=wants, forms=("indices", "offsets"))
+    routed = [spec for spec in specs(check(case)) if spec.reduction == "max_grad" and spec.shared_axis >= 0]
+    assert {(spec.fields, spec.writes_winners) for spec in routed} >= {(2, kernel[1] > 1), (3, kernel[1] > 1)}

@@ -42,17 +42,23 @@ def added(left: tl.tuple, right: tl.tuple) -> tl.tuple:
 
 
 @device_function
-def shared_sums(runs: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
-    """Sums each thread's cell with those of the next threads. Runs double in length; the window's bits pick some."""
-    taps, unit, _ = fetch(scalars, static(SPEC.sharing), SPEC.wide)
-    totals = [tl.where(taps & 1 != 0, run, 0.0) for run in runs]
-    length = taps * 0 + 1
-    while 2 * length <= taps:
-        runs = added(runs, from_later_rows(runs, length * unit, 1, SPEC))
-        length *= 2
-        if taps & length != 0:
-            totals = added(totals, from_later_rows(runs, (taps & (length - 1)) * unit, 1, SPEC))
-    return totals
+def shared_sums(cells: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """Sums each thread's cell with those of the next threads.
+
+    A thread keeps the sum of the `length` cells after its own. An exchange doubles that run, and adds one more cell if
+    the sender puts its own in. So the bits of `taps - 1`, from the top, give a run of that length.
+    """
+    taps, unit, bit = fetch(scalars, static(SPEC.sharing), SPEC.wide)
+    runs, length = [tl.zeros_like(cell) for cell in cells], taps * 0
+    while bit > 0:
+        is_set, sent = (taps - 1) & bit != 0, []
+        for i in tl.static_range(len(cells)):
+            sent += [tl.where(is_set, cells[i] + runs[i], runs[i])]
+        shift = length + is_set.to(length.dtype)
+        runs = added(runs, from_later_rows(sent, shift * unit, 1, SPEC))
+        length += shift
+        bit //= 2
+    return added(cells, runs)
 
 
 @device_function

@@ -104,7 +104,7 @@ def finish(
         results = means(results, positions, tensors[1], scalars, SPEC)
     store(tensors, False, first, depth, results, scalars, SPEC)
     if SPEC.writes_winners:
-        winners = every(part, 1, SPEC.fields)
+        winners = every(part, 1, len(part) // SPEC.results)
         if SPEC.reduction == "max":
             winners = named(winners, positions, scalars, SPEC)
         store(tensors, True, first, depth, winners, scalars, SPEC)

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from flagpool._kernels.indexing import device_function, fetch, static
 from flagpool._kernels.memory import from_later_rows, load
-from flagpool._kernels.ptx import added_if
+from flagpool._kernels.ptx import added_if, opaque
 from flagpool._kernels.reductions.winners import input_base, output_base, table
 
 
@@ -88,38 +88,45 @@ def _raise(flag: tl.tensor, where: tl.tensor) -> None:
 def shared_gradients(
     part: tl.tuple, flag: tl.tensor, position: tl.tensor, scalars: tl.tuple, SPEC: tl.constexpr
 ) -> tl.tuple:
-    """Moves each thread's gradient to the thread of its winner, by the steps of `shared_maxima` in reverse."""
+    """Moves each thread's gradient to the thread of its winner, by the steps of `shared_maxima` in reverse.
+
+    A gradient travels with its winner, counted from the start of the window of the thread that holds it. It has
+    arrived when that names the last tap. Returns each sum with its leftover.
+    """
     GAP: tl.constexpr = SPEC.axes[SPEC.shared_axis].gap
     taps, unit, length = fetch(scalars, static(SPEC.sharing), SPEC.wide)
-    moving = []  # gradients, each with the taps that it has yet to move
+    _, cell, tap = fetch(scalars, static(SPEC.leftover), SPEC.wide)
+    moving = []
     for i in tl.static_range(0, len(part), static(SPEC.fields)):
-        gradient, leftover = part[i], part[i + 1].to(taps.dtype)
+        gradient, winner = part[i], part[i + 1].to(taps.dtype)
         if SPEC.fields > 2:  # an index, which may lie outside its window
-            distance = (position - leftover) // GAP
-            gradient = tl.where(
-                (distance >= 0) & (distance < taps) & (position - leftover == distance * GAP), gradient, 0.0
-            )
-        else:
-            distance = taps - 1 - leftover
-        moving += [gradient, distance.to(tl.int32)]
+            winner -= (position - (taps - 1) * GAP) * cell
+            gradient = tl.where((winner >= 0) & (winner < taps * tap), gradient, 0.0)
+        moving += [gradient, winner]
 
     row = (tl.arange(0, SPEC.height) % SPEC.program_blocks)[:, None]
     disagree = tl.full([SPEC.height, SPEC.width], 0, tl.int1)
     shift = taps - length
     while length > 0:
-        later, moved = from_later_rows(moving, shift * unit, 2, SPEC), []
+        later, moved, near = from_later_rows(moving, shift * unit, 2, SPEC), [], (taps - length) * tap
         for i in tl.static_range(0, len(moving), 2):
-            stays = (moving[i + 1] < length) & (moving[i] != 0)
-            arrives, left = later[i + 1] >= length, later[i + 1] - shift.to(tl.int32)
+            stays = (moving[i + 1] >= near) & (moving[i] != 0)
+            arrives, winner = later[i + 1] < near, later[i + 1] + shift * tap
             if SPEC.fields > 2:
-                is_real = arrives & (later[i] != 0) & (row + shift * unit < SPEC.program_blocks)
-                disagree |= stays & is_real & (left != moving[i + 1])
-                arrives = is_real
+                arrives &= (later[i] != 0) & (row + shift * unit < SPEC.program_blocks)
+                disagree |= stays & arrives & (winner != moving[i + 1])
             gradient = tl.where(stays, moving[i], 0.0)
-            moved += [tl.where(arrives, gradient + later[i], gradient), tl.where(stays, moving[i + 1], left)]
+            moved += [tl.where(arrives, gradient + later[i], gradient), tl.where(stays, moving[i + 1], winner)]
         moving = moved
         length //= 2
         shift = length
+
+    arrived = []
+    for i in tl.static_range(0, len(moving), 2):
+        gradient, leftover = moving[i], opaque(moving[i + 1] - (taps - 1) * tap, SPEC.ptx)
+        if SPEC.fields > 2:  # an index may lie between two taps, or beside its window along another axis
+            gradient = tl.where(leftover < (cell if SPEC.writes_winners else 1), gradient, 0.0)
+        arrived += [gradient, leftover]
     if SPEC.fields > 2:
         _raise(flag, disagree)
-    return moving
+    return arrived

@@ -46,12 +46,12 @@ def _along_the_row(problem: Problem, row: int) -> Iterator[tuple[AxisSchedule, i
         yield PLAIN, 1
         return
     is_worth_vectors = max(w.step, w.scale) <= MAX_PERIOD and (math.gcd(load, w.step) >= 4 or store == w.scale >= 4)
-    if (can_unroll(w, problem.irregular) or is_worth_vectors) and (w.overlap or w.taps <= 8 * load):
+    if (can_unroll(w, problem.irregular, load) or is_worth_vectors) and (w.overlap or w.taps <= 8 * load):
         if w.scale > w.step:  # whole vectors on the larger side
             blocks = {math.lcm(w.scale, store), math.lcm(w.scale, max(store // 2, 1))}
         else:
             blocks = {w.scale * vector // math.gcd(vector, w.step) for vector in (load, max(load // 2, 1))}
-            blocks |= {2 * max(blocks)} if w.slides and load < 4 else set()
+            blocks |= {2 * max(blocks)} if w.slides and (load < 4 or w.length > 2 * load) else set()
         yield from ((AxisSchedule(block), math.gcd(load, block * w.step // w.scale)) for block in sorted(blocks))
         if w.scale == 1 and w.taps <= SHORT and not problem.irregular:
             return
