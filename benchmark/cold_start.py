@@ -42,10 +42,10 @@ SERIES = {  # with the switch that they run under
         flagpool.enable,
     ),
     "max_pool3d, float32": (windows(F.max_pool3d, torch.float32), flagpool.enable),
-    "YOLO's SPPF, sides 10 to 30": (pyramids(), flagpool.enable),
     "S3D's first step": (first_step(), flagpool.enable),
     "S3D's first step, wait=False": (first_step(), functools.partial(flagpool.enable, wait=False)),
     "S3D's first step on PyTorch": (first_step(), flagpool.disable),
+    "YOLO's SPPF, sides 10 to 30": (pyramids(), flagpool.enable),
 }
 
 

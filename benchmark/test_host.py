@@ -57,9 +57,10 @@ def first_calls(number, cache):
     }
 
 
-def test_first_calls(record, tmp_path):
-    """The series run side by side, each from an empty cache."""
-    with ThreadPoolExecutor(max(os.cpu_count() // 3, 1)) as pool:
-        rows = pool.map(lambda number: first_calls(number, tmp_path / str(number)), range(len(SERIES)))
-    for name, row in zip(SERIES, rows, strict=True):
-        record({"table": "first calls", "calls": name, **row})
+@pytest.mark.parametrize("numbers", [range(3), range(3, 4), range(4, len(SERIES))], ids=str)
+def test_first_calls(record, tmp_path, numbers):
+    """Each series starts from an empty cache. Those of one group run side by side, to save time."""
+    with ThreadPoolExecutor(max(os.cpu_count() // 5, 1)) as pool:
+        rows = pool.map(lambda number: first_calls(number, tmp_path / str(number)), numbers)
+    for number, row in zip(numbers, rows, strict=True):
+        record({"table": "first calls", "calls": list(SERIES)[number], **row})
