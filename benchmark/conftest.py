@@ -16,7 +16,7 @@ import torch
 from benchmark import peers, summary, timing, workloads
 from flagpool._ops.contract import describe
 from flagpool._runtime import replay
-from flagpool._runtime.build import build
+from flagpool._runtime.build import NotCached, build
 from flagpool._runtime.executable import hardware
 from flagpool._schedule.plan import plan
 
@@ -42,6 +42,12 @@ def pytest_collection_modifyitems(items):
 
 def _build(kernel, target):
     build(kernel, target)
+
+
+def _is_missing(kernel, target):
+    with contextlib.suppress(NotCached):
+        return not build(kernel, target, only_if_cached=True)
+    return True
 
 
 def _compile(workload, implementations):
@@ -75,7 +81,7 @@ def _compiled(request):
     workers = min(os.cpu_count(), len(chosen) // 4, torch.cuda.mem_get_info()[0] // (4 << 30))
     if workers > 1:
         with concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(_build, kernels, itertools.repeat(target)))
+            list(pool.map(_build, [each for each in kernels if _is_missing(each, target)], itertools.repeat(target)))
             list(pool.map(_compile, compared, [list(peers.chosen(request.config, w).values()) for w in compared]))
 
 
