@@ -21,6 +21,20 @@ def gather(
 
 
 @kernel
+def fill(
+    src: tl.tensor,
+    dst: tl.tensor,
+    src_winners: tl.tensor,
+    dst_winners: tl.tensor,
+    flag: tl.tensor,
+    scalars: tl.tuple,
+    SPEC: tl.constexpr,
+) -> None:
+    """Lowers the flag."""
+    tl.store(flag, 0)
+
+
+@kernel
 def redo(
     src: tl.tensor,
     dst: tl.tensor,

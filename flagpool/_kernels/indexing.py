@@ -135,14 +135,6 @@ def every(items: tl.tuple, START: tl.constexpr, STEP: tl.constexpr) -> tl.tuple:
 
 
 @device_function
-def dot(positions: tl.tuple, strides: tl.tuple) -> tl.tensor:
-    total = positions[0] * strides[0]
-    for a in tl.static_range(1, len(positions)):
-        total += positions[a] * strides[a]
-    return total
-
-
-@device_function
 def spread_over(corner: tl.tensor, strides: tl.tuple, OFFSETS: tl.constexpr) -> tl.tuple:
     """A pointer or an index for each point around a corner."""
     points = [corner]

@@ -2,8 +2,8 @@
 
 import triton.language as tl
 
-from flagpool._kernels.indexing import device_function, dot, every, fetch, locate, masks, spread_over, static
-from flagpool._kernels.ptx import opaque
+from flagpool._kernels.indexing import device_function, every, fetch, locate, masks, spread_over, static
+from flagpool._kernels.ptx import opaque, product
 
 
 @device_function
@@ -14,7 +14,7 @@ def load(
     ROLE: tl.constexpr = 2 if WINNERS else 0
     OUTSIDE: tl.constexpr = SPEC.padding_winner if WINNERS else SPEC.lowest
     strides = fetch(scalars, static(SPEC.strides[ROLE]), SPEC.wide)
-    corner = tensors[ROLE] + dot(origins, strides)
+    corner = tensors[ROLE] + offset_of(origins, strides, static(SPEC.strides[ROLE]), SPEC.ptx)
     down, across = _steps(strides, static(SPEC.loads))
     inside = masks(tl.full([SPEC.height, 1], True, tl.int1), origins, limits, static(SPEC.loads))
     stride, cells = strides[len(strides) - 1], []
@@ -22,6 +22,17 @@ def load(
         pointer = corner + down[i // len(across)] + across[i % len(across)]
         cells += _load_vector(pointer, stride, inside[i], OUTSIDE, SPEC.widths[i % len(across)], WINNERS, SPEC.ptx)
     return cells
+
+
+@device_function
+def offset_of(positions: tl.tuple, strides: tl.tuple, REFS: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    total = 0
+    for a in tl.static_range(len(positions)):
+        if REFS.indices[a] < 0:
+            total += positions[a] * strides[a]
+        else:
+            total += product(positions[a], strides[a], REFS.factors[a], PTX)
+    return total
 
 
 @device_function
@@ -169,7 +180,7 @@ def store(
         results = [tl.reshape(tl.trans(tile), [ROWS, 1]) for tile in results]
     row = tl.arange(0, ROWS // SPEC.pack) * SPEC.pack
     positions = locate(first, row, threads, scalars, STACKED, SPEC)
-    offset = dot(positions, strides)
+    offset = offset_of(positions, strides, static(SPEC.strides[ROLE]), SPEC.ptx)
     if SPEC.pack > 1:
         offset = offset // WIDTH * WIDTH  # exact; it lets the compiler see that the vector is aligned
     down, across = _steps(strides, static(SPEC.stores))

@@ -20,6 +20,18 @@ def opaque(integers: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 
 @device_function
+def product(position: tl.tensor, stride: tl.tensor, UNIT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """Of a position and a stride that is a multiple of UNIT.
+
+    LLVM would pull the constants out of both, and make `(x * s << k) + c`. Given three of those with one x and one c,
+    ptxas 12.8 to 13.4 can shift them all by the same k.
+    """
+    if PTX:
+        position, stride = opaque(position, PTX), tl.multiple_of(opaque(stride, PTX), UNIT)
+    return position * stride
+
+
+@device_function
 def larger_value(best: tl.tensor, later: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """Unlike `maximum`, it keeps the first of two zeros."""
     if PTX and best.dtype == tl.float32:

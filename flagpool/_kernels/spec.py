@@ -70,6 +70,8 @@ class KernelSpec:
     walks_whole_windows: bool = False  # each has `walk_taps` depths, if padding counts
     slide_axis: int = -1
     shared_axis: int = -1
+    slab_axis: int = -1  # the outermost pooled one of a scatter
+    slab: int = 0  # the cells of dst that each of its programs owns
 
     loads: Offsets = Offsets()  # where a thread loads, from its origin
     vector: int = 1  # the most elements in one load along the last axis
@@ -97,6 +99,7 @@ class KernelSpec:
     totals: ArgRefs = ArgRefs()  # threads, the constant divisor, the loop's iterations or the walk's length, programs
     sharing: ArgRefs = ArgRefs()  # a window's taps, the rows between two, and the largest power of two below the taps
     leftover: ArgRefs = ArgRefs()  # a bound on what is left of a winner; what a shared cell and a shared tap add to it
+    slabs: ArgRefs = ArgRefs()  # the cells of dst; those at one position of `slab_axis`, and the windows there
     sizes: ArgRefs = ArgRefs()  # these have an entry for each axis
     index_strides: ArgRefs = ArgRefs()
     strides: tuple[ArgRefs, ...] = ()  # by role

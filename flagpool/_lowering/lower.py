@@ -39,9 +39,7 @@ def lowered(problem: Problem, schedule: Schedule) -> Launch:
     tiling = Tiling(problem, schedule)
     scalars = ScalarArgs(needs_64_bits(tiling))
     if schedule.kernel == "fill":
-        strides = (ArgRefs(),) if problem.operands[DST] else ()
-        totals = scalars.passed(problem.outputs)
-        spec = KernelSpec("fill", "zero", scalars.wide, schedule.warps, schedule.rows, totals=totals, strides=strides)
+        spec = KernelSpec("fill", "zero", scalars.wide, schedule.warps, schedule.rows, totals=scalars.passed(1))
     else:
         spec = _Lowering(tiling, scalars).spec()
     pointers = [_pointer(problem, role) if problem.operands[role] else None for role in ROLES]
@@ -61,7 +59,7 @@ def needs_64_bits(tiling: Tiling) -> bool:
     """Whether any integer can overflow, counting the offsets of the masked-off cells beyond an edge."""
     problem, schedule = tiling.problem, tiling.schedule
     threads = math.prod(tiling.block_counts) * tiling.lanes + schedule.rows * (1 + _REDO_PROGRAMS)
-    largest = [threads, abs(problem.divisor), math.prod(tiling.iterations)]
+    largest = [threads, abs(problem.divisor), math.prod(tiling.iterations), tiling.programs * tiling.slab]
     offsets, winner = [0, 0, 0, 0], 0
     for a, (axis, along, f) in enumerate(zip(problem.axes, schedule.axes, tiling.footprints, strict=True)):
         positions = cells = axis.windows.size + schedule.planes * (a == schedule.plane_axis)
@@ -119,6 +117,8 @@ class _Lowering:
             walks_whole_windows=t.walks_whole_windows,
             slide_axis=t.slide_axis,
             shared_axis=schedule.shared_axis,
+            slab_axis=problem.pooled[0] if t.slab else -1,
+            slab=t.slab,
             loads=Offsets(tuple(f.loads for f in footprints), self._checked_loads()),
             vector=schedule.vector,
             widths=footprints[-1].widths,
@@ -147,6 +147,7 @@ class _Lowering:
             if t.halo
             else ArgRefs(),
             leftover=self._leftover() if routes and t.fields > 1 else scalars.refs([(0, COMPILED_IN)]),
+            slabs=scalars.passed(problem.outputs, *t.line) if t.slab else ArgRefs(),
             sizes=scalars.refs(map(self._size, t.axes)),
             index_strides=self._index_strides(),
             strides=tuple(map(self._strides, (SRC, DST, SRC_WINNERS, DST_WINNERS))),

@@ -11,6 +11,7 @@ from flagpool._problem.windows import ceil_div
 
 _SECTOR_ELEMENTS = 16  # in half precision
 _MANY_SECTORS = 8
+_SLAB_BYTES = 128  # that each thread of a scatter zeroes
 
 
 class Tiling:
@@ -46,9 +47,18 @@ class Tiling:
             self.shared_taps = shared.length
             self.shared_unit = shared.gap * math.prod(self.block_counts[schedule.shared_axis + 1 :])
         self.halo = (self.shared_taps - 1) * self.shared_unit  # rows that only serve those before them
+        self.slab = schedule.rows * _SLAB_BYTES // problem.itemsize(DST) if schedule.kernel == "scatter" else 0
+
+    @property
+    def line(self) -> tuple[int, int]:
+        """The cells of dst and of src at one position of the outermost pooled axis."""
+        inner = self.windows[self.problem.pooled[0] + 1 :]
+        return math.prod([w.size for w in inner]), math.prod([w.source for w in inner])
 
     @property
     def programs(self) -> int:
+        if self.slab:
+            return ceil_div(self.problem.outputs, self.slab)
         return ceil_div(self.threads, self.program_blocks - self.halo) * self.stretches
 
     @functools.cached_property

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from flagpool._problem.operands import DST, DST_WINNERS, SRC, SRC_WINNERS, VECTOR_BYTES, Operand
 from flagpool._problem.reductions import MEAN, Reduction
+from flagpool._problem.strides import dense_strides
 from flagpool._problem.windows import Windows, untouched, whole
 
 
@@ -99,6 +100,11 @@ class Problem:
     def stride(self, role: int, axis: Axis) -> int:
         """0 for a lone cell, whose stride can be anything."""
         return axis.strides[role] if extent(role, axis) > 1 else 0
+
+    def is_dense(self, role: int) -> bool:
+        """Whether an operand's cells follow one another, in the order of the axes."""
+        dense = dense_strides([extent(role, axis) for axis in self.axes])
+        return all(axis.strides[role] == n or extent(role, axis) == 1 for axis, n in zip(self.axes, dense, strict=True))
 
     def vector(self, role: int, along: int) -> int:
         """The most elements of an operand that one aligned access along an axis can cover."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from flagpool._lowering.lower import Kernel
 from flagpool._problem.operands import VECTOR_BYTES
 
-_MODULES = {"gather": "gather", "redo": "gather", "walk": "walk", "scatter": "scatter", "fill": "scatter"}
+_MODULES = {"gather": "gather", "redo": "gather", "walk": "walk", "scatter": "scatter", "fill": "gather"}
 _POINTERS = ("src", "dst", "src_winners", "dst_winners", "flag")
 
 

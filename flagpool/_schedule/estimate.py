@@ -43,7 +43,6 @@ class Work(NamedTuple):
     stored_sectors: float
     partial_sectors: float = 0  # those that a store leaves part of,
     abandoned_sectors: float = 0  # and that its program does not fill at once, so that L2 reads the rest from memory
-    scattered: float = 0  # stores that each have a sector to themselves
     read_bytes: float = 0
     cached_bytes: float = 0  # the scratch among them that fits in L2
     # Of one warp:
@@ -65,7 +64,6 @@ class Prices(NamedTuple):
     written_byte: float
     cached_share: float
     abandoned_sector: float
-    scattered: float
     stored_sector: float
     partial_sector: float
     line: float
@@ -104,7 +102,6 @@ PRICES = Prices(
     written_byte=1.1,
     cached_share=0.27,
     abandoned_sector=140,
-    scattered=95,
     stored_sector=0.95,
     partial_sector=0.44,
     line=0.42,
@@ -130,7 +127,7 @@ def seconds(work: Work, device: Device, prices: Prices = PRICES) -> float:
     lifetime = p.start + p.wait * w.waits + p.barrier * w.warps * w.barriers + p.serial * instructions
     moved = p.read_byte * (w.read_bytes - p.cached_share * w.cached_bytes) + p.written_byte * w.written_bytes
     times = (
-        (moved + p.scattered * w.scattered + p.abandoned_sector * w.abandoned_sectors) / device.gigabytes_per_second,
+        (moved + p.abandoned_sector * w.abandoned_sectors) / device.gigabytes_per_second,
         (p.stored_sector * w.stored_sectors + p.partial_sector * w.partial_sectors) / device.multiprocessors,
         programs * w.warps * (p.line * w.lines + p.shared_word * w.shared_words),
         programs * w.warps * _ISSUE * instructions,
@@ -150,9 +147,6 @@ def count(t: Tiling, device: Device) -> Work:
     # A stride beyond the window skips whole rows.
     read = problem.bytes_read * math.prod([min(w.taps * w.scale / w.step, 1) for w in t.windows[:-1]])
     written = problem.bytes_written
-    if schedule.kernel == "fill":
-        return Work(t.programs, schedule.warps, written, written / SECTOR)
-
     copies = schedule.rows * schedule.planes / (schedule.warps * warp)  # of the block, in one thread
     vector = min(t.plane_vector(SRC), copies)  # channels in one load
     iterations, waits = _iterations(t)
@@ -172,8 +166,8 @@ def count(t: Tiling, device: Device) -> Work:
     store_lines = stores * store.granules(t, problem.written, LINE)
     sectors = problem.outputs / store.elements * store.granules(t, problem.written, SECTOR)
     ragged = sum([any(n * problem.itemsize(role) % SECTOR for n in (filled, alignment)) for role in problem.written])
-    if scatters := schedule.kernel == "scatter":
-        store_lines, sectors, ragged, written = warp, problem.inputs, 0, 0
+    if t.slab:
+        store_lines, sectors, ragged = 2 * warp, written / SECTOR + problem.inputs, 0
     scratch = sum([min(problem.nbytes(r), device.l2_bytes / 2) for r in problem.read if problem.operand(r).scratch])
     places = copies / (vector if schedule.neighbours else schedule.planes)
     return Work(
@@ -183,12 +177,11 @@ def count(t: Tiling, device: Device) -> Work:
         stored_sectors=sectors,
         partial_sectors=max(sectors - written / SECTOR, 0),
         abandoned_sectors=problem.outputs / filled * ragged,
-        scattered=min(problem.inputs, problem.nbytes(DST) / SECTOR) if scatters else 0,
         read_bytes=read,
         cached_bytes=min(scratch, read),
         lines=loads * load.granules(t, problem.read, LINE) + store_lines,
         shared_words=2 * copies * t.results * (rounds + shuffled * len(problem.written)),
-        waits=waits + scatters,
+        waits=waits * (2 if t.slab else 1),
         barriers=2 * (rounds + min(shuffled, steps) + (t.lanes > 1)),
         loaded_registers=copies * t.cells * len(problem.read) * t.unrolled_reads,
         kept_registers=copies * t.results * t.fields * max(t.walk_taps, 1),
@@ -213,7 +206,7 @@ def _instructions(
     counts = sum([len(f.cells if reduction.weighs else f.windows) for f in counted])
     return Instructions(
         axes=places * len(t.axes),
-        windows=places * (looped + schedule.walk_length),
+        windows=places * (looped * (2 * iterations + 1 if t.slab else 1) + schedule.walk_length),
         iterations=iterations * looped * t.loops,
         steps=iterations * (schedule.walk_length > 0),
         rows=loads / len(t.footprints[-1].loads) * len(problem.read) + stores * len(problem.written),
@@ -239,4 +232,8 @@ def _iterations(t: Tiling) -> tuple[float, float]:
         w = t.windows[t.walk_axis]
         depths = min(((t.schedule.walk_length - 1) * w.step + w.last - w.first) / w.scale, w.source)
         return depths, depths
-    return math.prod(t.iterations), math.prod(t.iterations)
+    tiles = 1
+    if t.slab:  # a program visits all the windows of the lines that it reaches
+        w, (cells, windows) = t.windows[t.problem.pooled[0]], t.line
+        tiles = math.ceil((t.slab / cells / w.growth + (w.taps + 1) / 2) * windows / t.schedule.rows)
+    return tiles * math.prod(t.iterations), tiles * math.prod(t.iterations)

@@ -3,14 +3,16 @@
 from typing import NamedTuple
 
 from flagpool._lowering.lower import Launch, lowered
+from flagpool._lowering.schedule import PLAIN, Schedule
 from flagpool._lowering.tiling import Tiling
 from flagpool._problem.operands import DST, DST_WINNERS, FLAG, ROLES, SRC, SRC_WINNERS
-from flagpool._problem.problem import Problem
-from flagpool._problem.windows import ceil_div
+from flagpool._problem.problem import Axis, Problem, Strides
+from flagpool._problem.reductions import ZERO
+from flagpool._problem.windows import ceil_div, untouched
 from flagpool._schedule.choose import choose
 from flagpool._schedule.device import Device
 from flagpool._schedule.search import Pick
-from flagpool._schedule.single import Pass, zeroing
+from flagpool._schedule.single import Pass
 from flagpool._schedule.strategies import tiny
 from flagpool._schedule.validate import validate
 
@@ -39,7 +41,7 @@ def assembled(problem: Problem, passes: tuple[Pass, ...], device: Device) -> Pla
     has_flag = any(Tiling(each.problem, each.schedule).fields > 2 for each in passes)
     if has_flag:  # hand-made indices can defeat the passes, and then the call is done again in one
         _, schedule = tiny.candidate(problem, device, Pick({}))
-        passes = (zeroing(problem, FLAG), *passes, Pass("redo", problem, schedule._replace(kernel="redo")))
+        passes = (_lowering_the_flag(problem), *passes, Pass("redo", problem, schedule._replace(kernel="redo")))
 
     # A buffer lives for two passes. So they take turns: one at the start of the block, the next at its end.
     sizes = [[_buffer_bytes(each.problem, role) for role in (DST, DST_WINNERS)] for each in passes]
@@ -57,6 +59,12 @@ def assembled(problem: Problem, passes: tuple[Pass, ...], device: Device) -> Pla
         if values:
             buffers[SRC], buffers[SRC_WINNERS] = buffers[DST], buffers[DST_WINNERS]
     return Plan(passes, tuple(steps), end)
+
+
+def _lowering_the_flag(problem: Problem) -> Pass:
+    operands = tuple(operand if role == FLAG else None for role, operand in enumerate(problem.operands))
+    schedule = Schedule((PLAIN,), rows=1, warps=1, kernel="fill")
+    return Pass("fill", Problem(ZERO, (Axis(untouched(1), Strides(dst=1)),), operands), schedule)
 
 
 def _buffer_bytes(problem: Problem, role: int) -> int:

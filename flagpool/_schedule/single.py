@@ -5,18 +5,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from flagpool._lowering.schedule import PLAIN, Schedule
-from flagpool._problem.operands import DST, FLAG
-from flagpool._problem.problem import Axis, Problem, Strides
-from flagpool._problem.reductions import ZERO
-from flagpool._problem.windows import untouched
+from flagpool._lowering.schedule import Schedule
+from flagpool._problem.problem import Problem
 from flagpool._schedule import budget, estimate, search
 from flagpool._schedule.device import Device
 from flagpool._schedule.strategies import LAUNCHES, TAILORED, tiny
 from flagpool._schedule.validate import tiling_of
 
 _WORTH_THE_BUDGET = 5e-6  # seconds that the largest kernel must save on every call, to be worth its longer compile
-_FILL_BYTES = 8192  # for a program: 64 in each thread
 
 
 class Pass(NamedTuple):
@@ -56,14 +52,6 @@ def every(problem: Problem, device: Device) -> Iterator[Candidate]:
                 yield _candidate(seconds, name, made)
 
 
-def zeroing(problem: Problem, role: int) -> Pass:
-    """A pass that clears the dst or the flag of a problem."""
-    operands = tuple(operand if each == role else None for each, operand in enumerate(problem.operands))
-    axis = Axis(untouched(1 if role == FLAG else problem.outputs), Strides(dst=1))
-    schedule = Schedule((PLAIN,), rows=_FILL_BYTES // problem.itemsize(role), kernel="fill")
-    return Pass("fill", Problem(ZERO, (axis,), operands), schedule)
-
-
 def _is_offered(name: str, problem: Problem, device: Device) -> bool:
     return name == "tiny" or LAUNCHES[name].applies(problem, device)  # the last resort, at any size
 
@@ -73,13 +61,10 @@ def _seconds(device: Device, made: tuple[Problem, Schedule]) -> float:
     if isinstance(tiling, str) or (spent := budget.spent(tiling, device)) == math.inf:
         return math.inf
     seconds = estimate.seconds(estimate.count(tiling, device), device) + spent * _WORTH_THE_BUDGET
-    if tiling.schedule.kernel == "scatter":
-        seconds += _seconds(device, zeroing(tiling.problem, DST)[1:])
     if tiling.fields > 2:
         seconds += estimate.least_seconds(0, 0, device)  # its share of the launches that zero the flag and look at it
     return seconds
 
 
 def _candidate(seconds: float, name: str, made: tuple[Problem, Schedule]) -> Candidate:
-    zeros = (zeroing(made[0], DST),) if made[1].kernel == "scatter" else ()
-    return Candidate(seconds, name, (*zeros, Pass(name, *made)))
+    return Candidate(seconds, name, (Pass(name, *made),))

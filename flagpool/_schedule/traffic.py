@@ -50,7 +50,7 @@ def spread(t: Tiling, threads: float, vector: float, loads: bool) -> list[tuple[
         if threads > 1 and a != t.walk_axis:
             w, blocks = t.windows[a], min(t.block_counts[a], threads)
             positions = schedule.planes if a == schedule.plane_axis and schedule.neighbours else schedule.axes[a].block
-            found.append((a, positions * (w.step / w.scale if loads and schedule.kernel != "scatter" else 1), blocks))
+            found.append((a, positions * (w.step / w.scale if loads and not t.slab else 1), blocks))
             threads /= blocks
     return found
 

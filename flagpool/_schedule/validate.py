@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from flagpool._lowering.schedule import ONE_CELL, PLAIN, Schedule
 from flagpool._lowering.tiling import Tiling
-from flagpool._problem.operands import DST_WINNERS, SRC
+from flagpool._problem.operands import DST, DST_WINNERS, SRC
 from flagpool._problem.problem import Problem
 
 
@@ -87,8 +87,8 @@ def _traversal_faults(t: Tiling) -> Iterator[str]:
     if schedule.kernel == "scatter":
         is_looped = all(schedule.axes[a].taps if a in problem.pooled else schedule.axes[a] == PLAIN for a in t.axes)
         is_single = t.results == t.lanes == schedule.planes == schedule.vector == t.fields == 1
-        if not (problem.reduction.routes and is_looped and is_single):
-            yield "a scatter routes to one cell in each thread, and finds its windows at run time"
+        if not (problem.reduction.routes and problem.pooled and is_looped and is_single and problem.is_dense(DST)):
+            yield "a scatter routes to one cell of a dense dst in each thread, and finds its windows at run time"
 
 
 def _sharing_faults(t: Tiling) -> Iterator[str]:
