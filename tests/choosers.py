@@ -30,6 +30,7 @@ def features(each):
         "transposition": schedule.neighbours and problem.axes[schedule.plane_axis].strides.dst != 1,
         "counts": any(axis.counts for axis in problem.axes),
         "disorder": not problem.in_order,
+        "rotation": problem.rotation,
         "handed-on winners": all(problem.operands[2:4]),
     }
     return {each.strategy, *(name for name, is_taken in taken.items() if is_taken)}

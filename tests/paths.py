@@ -4,7 +4,9 @@
 `python -m tests.paths run` runs them on exact allocations, for compute-sanitizer.
 """
 
+import re
 import sys
+from collections import defaultdict
 
 import torch
 
@@ -61,6 +63,7 @@ CASES = {
     "max of large windows": case(
         "max_pool2d", (1, 2, 16, 16), {"kernel_size": 8}, "lanes, scatter", forms=("offsets", "values")
     ),
+    "max of channels, walked": case("max_pool2d", (1, 8, 9, 7), window(3, 2, padding=0), "walk", CL, "float32"),
     "max of channels": case("max_pool2d", (1, 8, 7, 7), window(3, 2), "channels", CL),
     "max transposed": case("adaptive_max_pool3d", (1, 8, 2, 6, 6), {"output_size": 2}, "transposition", CL),
     "max shared": case("max_pool2d", (1, 2, 9, 11), window(7), "sharing", forms=ALL),
@@ -68,6 +71,9 @@ CASES = {
         "max_pool3d", (1, 1, 9, 8, 8), window(7), "by_axes, sharing, slide, handed-on winners", forms=ALL
     ),
     "passes of max, shared": case("max_pool2d", (1, 1, 13, 16), window(9), "by_axes, sharing, channels", forms=ALL),
+    "passes of max, depth last": case(
+        "max_pool3d", (1, 1, 8, 9, 10), {"kernel_size": (7, 3, 5), "stride": 1}, "by_axes, rotation, sharing"
+    ),
     "passes of max, looped": case("max_pool2d", (1, 4, 12, 9), window(9), "by_axes, loop", CL),
     "passes of max, out of order": case(
         "adaptive_max_pool3d", (1, 2, 15, 4, 3), {"output_size": (2, 5, 4)}, "by_axes, disorder"
@@ -81,7 +87,7 @@ EVERY_FEATURE = {
     *((reduction, name) for reduction in ("mean", "weighted_sum", "max") for name in ("walk", "slide")),
     *((reduction, name) for reduction in ("mean", "max") for name in ("lanes", "transposition", "packed stores")),
     *(("max", name) for name in ("disorder", "handed-on winners")),
-    *(("max_grad", name) for name in ("scatter", "redo", "handed-on winners")),
+    *(("max_grad", name) for name in ("scatter", "redo", "handed-on winners", "rotation")),
     ("mean", "counts"),
     ("zero", "fill"),
 }
@@ -118,6 +124,21 @@ def kernels():
     return list(dict.fromkeys(step.launch.kernel for plan in plans + masks + labels for step in plan.steps))
 
 
+def shifts_that_ptxas_mixes_up(ptx):
+    """Three or more of `x * s * k + c` with one x and one c, whose constants k differ."""
+    pattern = r"\b(mul\.lo|mad\.lo|shl|add)\.[bs]\d+\s+(%\w+), (%\w+), ([%\w-]+)(?:, (%\w+))?;"
+    products, scaled, sums = {}, {}, defaultdict(list)
+    for operation, result, a, b, c in re.findall(pattern, ptx):
+        if operation == "mul.lo" and b[0] == "%":
+            products[result] = a, b
+        elif operation != "add" and a in products and b[0] != "%":
+            scaled[result] = products[a], 2 ** int(b) if operation == "shl" else int(b)
+        for term, addend in {"add": [(a, b), (b, a)], "mad.lo": [(result, c)]}.get(operation, ()):
+            for x in scaled[term][0] if term in scaled else ():
+                sums[x, addend].append(scaled[term][1])
+    return [constants for constants in sums.values() if len(constants) > 2 and len(set(constants)) > 1]
+
+
 def compile_all(name, step=1):
     target = Target("hip", name, 64) if name.startswith("gfx") else Target("cuda", int(name[3:]), 32)
     for kernel in kernels()[:: int(step)]:
@@ -125,6 +146,7 @@ def compile_all(name, step=1):
         ptx = compiled.asm.get("ptx", "")
         assert "16x2" not in ptx.replace("f16x2", ""), "ptxas can get packed integers wrong"
         assert "0xffffffffffffff80;" not in ptx, "Triton packs a negative `other` wrongly"
+        assert not shifts_that_ptxas_mixes_up(ptx)
         print(compiled.name)
 
 

@@ -99,6 +99,7 @@ class KernelSpec:
     totals: ArgRefs = ArgRefs()  # threads, the constant divisor, the loop's iterations or the walk's length, programs
     sharing: ArgRefs = ArgRefs()  # a window's taps, the rows between two, and the largest power of two below the taps
     leftover: ArgRefs = ArgRefs()  # a bound on what is left of a winner; what a shared cell and a shared tap add to it
+    rotation: ArgRefs = ArgRefs()  # for the winners that are read: a factor, then a divisor
     slabs: ArgRefs = ArgRefs()  # the cells of dst; those at one position of `slab_axis`, and the windows there
     sizes: ArgRefs = ArgRefs()  # these have an entry for each axis
     index_strides: ArgRefs = ArgRefs()

@@ -147,6 +147,7 @@ class _Lowering:
             if t.halo
             else ArgRefs(),
             leftover=self._leftover() if routes and t.fields > 1 else scalars.refs([(0, COMPILED_IN)]),
+            rotation=self._rotation(),
             slabs=scalars.passed(problem.outputs, *t.line) if t.slab else ArgRefs(),
             sizes=scalars.refs(map(self._size, t.axes)),
             index_strides=self._index_strides(),
@@ -217,6 +218,12 @@ class _Lowering:
             steps = axis.index_stride, axis.index_stride * (1 if axis.relative else axis.windows.gap)
             entries += [(step, PASSED if step > 1 else COMPILED_IN) for step in steps]
         return self.scalars.refs(entries)
+
+    def _rotation(self) -> ArgRefs:
+        if not self.problem.rotation:
+            return ArgRefs()
+        factor, divisor = self.scalars.passed(self.problem.rotation[1]), self.scalars.divisor(self.problem.rotation[0])
+        return ArgRefs(factor.indices + divisor.indices, factor.factors + divisor.factors)
 
     def _size(self, a: int) -> tuple[int, int]:
         t, schedule = self.tiling, self.schedule

@@ -36,6 +36,7 @@ class Problem:
     divisor: int = 1
     irregular: bool = False  # adaptive windows that are not worth compiling in: each input size has its own
     in_order: bool = True  # earlier passes took only inner axes, so that of two equal cells the first one wins
+    rotation: tuple[int, int] | None = None  # (a, b): a winner w is read as w % a * b + w // a
 
     def __hash__(self) -> int:
         return hash(self.windows)  # the planner asks at every step, and all the fields would take too long

@@ -211,7 +211,7 @@ def _instructions(
         steps=iterations * (schedule.walk_length > 0),
         rows=loads / len(t.footprints[-1].loads) * len(problem.read) + stores * len(problem.written),
         accesses=loads * len(problem.read) + stores * len(problem.written),
-        cells=cells * ((problem.itemsize(SRC) < 4) + 2 * (len(problem.read) - 1)),
+        cells=cells * ((problem.itemsize(SRC) < 4) + 2 * (len(problem.read) - 1) + 4 * bool(problem.rotation)),
         sums=(combines + cells * reduction.weighs) * problem.is_sum,
         maxima=combines * reduction.selects,
         winners=combines * reduction.selects * (t.fields - 1) * (1 + disorder),

@@ -189,3 +189,34 @@ def test_gradients_are_shared_along_an_outer_axis(kernel, dilation):
     case = Case("max_pool2d", (1, 2, 21, 10), options, data="special", wants=wants, forms=("indices", "offsets"))
     routed = [spec for spec in specs(check(case)) if spec.reduction == "max_grad" and spec.shared_axis >= 0]
     assert {(spec.fields, spec.writes_winners) for spec in routed} >= {(2, kernel[1] > 1), (3, kernel[1] > 1)}
+
+
+@pytest.mark.parametrize("wants", [(), ("sharing",), ("loop",)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "kwargs"),
+    [
+        ((1, 2, 12, 17), {"kernel_size": (9, 4), "stride": 1, "padding": (0, 2)}),
+        ((1, 2, 7, 6, 9), {"kernel_size": (7, 3, 3), "stride": 1}),
+        ((1, 1, 13, 6, 9), {"kernel_size": 3, "stride": (3, 1, 1), "dilation": (2, 1, 2), "padding": 1}),
+    ],
+    ids=str,
+)
+def test_a_backward_in_passes_can_grow_its_outermost_axis_last(shape, kwargs, wants):
+    op, wants = f"max_pool{len(shape) - 2}d", ("by_axes", "rotation", *wants)
+    _, backward = check(Case(op, shape, kwargs, data="special", wants=wants, forms=("offsets",)))
+    assert backward.passes[0].problem.rotation
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "kwargs", "layout"),
+    [
+        ("adaptive_max_pool3d", (1, 3, 7, 45, 47), {"output_size": (3, 7, 6)}, "contiguous"),
+        ("adaptive_max_pool1d", (1, 2, 9001), {"output_size": 1}, "contiguous"),
+        ("max_pool2d", (2, 16, 23, 30), {"kernel_size": 4, "stride": (5, 3), "dilation": (2, 1)}, "channels_last"),
+    ],
+    ids=str,
+)
+def test_the_slabs_of_a_scatter_cut_through_windows_and_planes(op, shape, kwargs, layout):
+    plans = check(Case(op, shape, kwargs, layout, data="ties", wants=("scatter",), forms=("indices", "offsets")))
+    assert plans[-1].passes[0].strategy == "scatter"
+    assert plans[-1].steps[0].launch.programs > 3

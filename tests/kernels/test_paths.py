@@ -27,6 +27,15 @@ def test_the_paths_compile_under_names_that_a_profile_can_tell_apart(target, ste
     assert {"flagpool_mean_gather", "flagpool_max_gather", "flagpool_max_grad_gather"} <= set(names)
 
 
+def test_that_would_notice_the_offsets_that_ptxas_gets_wrong():
+    def ptx(*shifts):
+        term = "mul.lo.s32 %m{0}, %x, %s{0}; shl.b32 %t{0}, %m{0}, {1}; add.s32 %o{0}, %t{0}, %c;"
+        return " ".join(term.format(*each) for each in enumerate(shifts))
+
+    assert paths.shifts_that_ptxas_mixes_up(ptx(2, 2, 1)) == [[4, 4, 2]]
+    assert paths.shifts_that_ptxas_mixes_up(ptx(2, 2, 2)) == []
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", paths.CASES)
 def test_every_path_past_two_to_the_31(name):

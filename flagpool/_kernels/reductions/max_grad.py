@@ -9,7 +9,7 @@ So a partial result is a sum, then the least leftover, and where they are to be 
 
 import triton.language as tl
 
-from flagpool._kernels.indexing import device_function, fetch, static
+from flagpool._kernels.indexing import device_function, divide, fetch, static
 from flagpool._kernels.memory import from_later_rows, load
 from flagpool._kernels.ptx import added_if, opaque
 from flagpool._kernels.reductions.winners import input_base, output_base, table
@@ -30,9 +30,13 @@ def routed(
     stored = load(tensors, True, origins, limits, scalars, SPEC)
     base = output_base(origins, scalars, SPEC) - input_base(positions, scalars, SPEC)
     taken, own = table(scalars, static(SPEC.output_winners), SPEC), table(scalars, static(SPEC.input_winners), SPEC)
-    winners = []
+    rotation, winners = fetch(scalars, static(SPEC.rotation), SPEC.wide), []
     for i in tl.static_range(len(stored)):
-        winner = stored[i] + base + taken[i]
+        winner = stored[i]
+        if len(SPEC.rotation.indices) > 0:
+            top, rest = divide(winner, rotation[1:])
+            winner = rest * rotation[0] + top
+        winner += base + taken[i]
         if SPEC.fields > 1:  # a gradient of zero stands for none, and its winner means nothing
             winner = tl.where(gradients[i] != 0, winner, -1)
         winners += [winner]

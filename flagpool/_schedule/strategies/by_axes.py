@@ -5,13 +5,14 @@ An axis to each pass suits any problem in any layout, and bounds what the other 
 
 import itertools
 
-from flagpool._problem.operands import DST_WINNERS, SRC
+from flagpool._problem.operands import DST_WINNERS, FLAG, SRC
 from flagpool._problem.problem import Problem
 from flagpool._schedule.device import Device
-from flagpool._schedule.passes import chained
+from flagpool._schedule.passes import chained, rotated
 from flagpool._schedule.search import Pick
 
 _SMALL_MAX = 27  # cells. Without winners, such a max allocates its values and nothing else
+_GROWS_MORE = 1.1  # than another axis, for the outermost one of a max's backward to be worth putting last
 
 
 def applies(problem: Problem, device: Device) -> bool:
@@ -28,6 +29,8 @@ def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, ..
     cuts: tuple[int, ...] = pick("cuts", [(1, 2), (2,), (1,)] if count > 2 else [(1,)])
     copies, keeps = pick("layout", layouts if count > 1 else layouts[-1:])
     order = pick("order", _orders(problem))
+    if problem.reduction.routes and order != problem.pooled:
+        problem, cuts = rotated(problem), tuple(sorted({*cuts, count - 1}))
     if copies and cuts == (1,):  # the copy stands in for the cut
         cuts = ()
     groups = [()] * copies + [order[i:j] for i, j in itertools.pairwise((0, *cuts, count))]
@@ -38,7 +41,10 @@ def _orders(problem: Problem) -> list[tuple[int, ...]]:
     """Shrinking axes go first and growing ones last. Without winners, only scan order settles the sign of a zero."""
     inwards, outwards = problem.pooled, problem.pooled[::-1]
     if problem.reduction.routes:
-        return [inwards]
+        growths = [problem.windows[a].growth for a in inwards]
+        has_offsets = not problem.operands[FLAG] and all(problem.axes[a].index_stride for a in inwards)
+        grows_most = has_offsets and growths[0] > _GROWS_MORE * min(growths)
+        return [(*inwards[1:], inwards[0])] * grows_most + [inwards]
     if problem.reduction.selects and DST_WINNERS not in problem.written:
         return [outwards]
     usual = outwards if problem.reduction.selects else inwards
