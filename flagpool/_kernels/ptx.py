@@ -10,12 +10,14 @@ from flagpool._kernels.indexing import device_function
 
 
 @device_function
-def opaque(integers: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """The same integers, which LLVM can no longer narrow. It costs no instruction."""
+def opaque(integers: tl.tensor, PTX: tl.constexpr, UNIT: tl.constexpr = 1) -> tl.tensor:
+    """The same integers, which LLVM can no longer narrow or take apart. It costs no instruction."""
     if PTX and integers.dtype == tl.int32:
         integers = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [integers], tl.int32, True, 1)
     elif PTX:
         integers = tl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [integers], tl.int64, True, 1)
+    if UNIT > 1:  # on the result of a call, the hint would be lost
+        integers = tl.multiple_of(integers, UNIT)
     return integers
 
 
@@ -27,7 +29,7 @@ def product(position: tl.tensor, stride: tl.tensor, UNIT: tl.constexpr, PTX: tl.
     ptxas 12.8 to 13.4 can shift them all by the same k.
     """
     if PTX:
-        position, stride = opaque(position, PTX), tl.multiple_of(opaque(stride, PTX), UNIT)
+        position, stride = opaque(position, PTX), opaque(stride, PTX, UNIT)
     return position * stride
 
 

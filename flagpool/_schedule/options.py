@@ -32,7 +32,9 @@ def _options(problem: Problem, a: int, is_innermost: bool) -> list[tuple[AxisSch
     if not unrolls or w.scale > 1 or w.taps > SHORT:
         options.append(looped(problem, w))
     if unrolls:
-        periods = (1, 2, 4, 8) if w.slides else (1, 2) if w.overlap and not problem.irregular else (1,)
+        periods = [1, 2] if w.overlap and not problem.irregular else [1]
+        if w.slides:
+            periods = [1, 2, 4, 8] + [16] * (w.length >= _LONG)
         options += [AxisSchedule(w.scale * n) for n in periods if n < 2 * w.size / w.scale or n == 1]
     if routes and w.slides and w.taps > SHORT:
         options += [AxisSchedule(block, 4) for block in (4, 8)]

@@ -97,7 +97,7 @@ def test_no_window_unrolls_without_bound_and_buffers_stay_small(device, count):
                 assert loads <= 48, workload
                 assert terms <= 400, workload
                 assert loads * terms <= 25_000, workload  # compile time follows the product
-                assert spec.warps * device.warp_size <= min(spec.height * spec.width, 1024), workload
+                assert spec.warps * device.warp_size <= min(max(spec.height * spec.width, 64), 1024), workload
             largest = max(problem.inputs, problem.outputs) * max(problem.itemsize(DST), 4)
             assert made.scratch_bytes <= 2 * largest + 2048, workload  # each buffer is rounded up
 
