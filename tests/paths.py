@@ -147,6 +147,7 @@ def compile_all(name, step=1):
         assert "16x2" not in ptx.replace("f16x2", ""), "ptxas can get packed integers wrong"
         assert "0xffffffffffffff80;" not in ptx, "Triton packs a negative `other` wrongly"
         assert not shifts_that_ptxas_mixes_up(ptx)
+        assert not ptx or kernel.spec.kernel == "fill" or "pmevent" in ptx, "ptxas would take the loads one by one"
         print(compiled.name)
 
 

@@ -4,6 +4,7 @@ import triton.language as tl
 
 from flagpool._kernels.indexing import bounds, device_function, divide, fetch, kernel, locate, replaced, static
 from flagpool._kernels.memory import whole_rows
+from flagpool._kernels.ptx import fence
 from flagpool._kernels.reductions.dispatch import across_lanes, combined, extended, finish, read, void
 
 
@@ -123,13 +124,17 @@ def _slid(tensors: tl.tuple, origins: tl.tuple, limits: tl.tuple, scalars: tl.tu
         heads += [read(tensors, replaced(origins, A, start + i), limits, scalars, SPEC)]
     for i in tl.static_range(BLOCK - 1):
         tails += [read(tensors, replaced(origins, A, start + length + i), limits, scalars, SPEC)]
+    fence(SPEC.ptx)
 
     middle, done = heads[BLOCK - 1], length * 0 + BLOCK
     inside = replaced(limits, A, tl.minimum(limits[A], tl.maximum(start + length, 0)))
     while done < length:
+        more = []
         for i in tl.static_range(static(SPEC.axes[A].span)):
-            more = read(tensors, replaced(origins, A, start + done + i), inside, scalars, SPEC)
-            middle = combined(middle, more, start + done + i - 1, SPEC.in_order, SPEC)
+            more += [read(tensors, replaced(origins, A, start + done + i), inside, scalars, SPEC)]
+        fence(SPEC.ptx)
+        for i in tl.static_range(len(more)):
+            middle = combined(middle, more[i], start + done + i - 1, SPEC.in_order, SPEC)
         done += SPEC.axes[A].span
 
     suffixes = [middle]

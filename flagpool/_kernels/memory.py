@@ -3,24 +3,45 @@
 import triton.language as tl
 
 from flagpool._kernels.indexing import device_function, every, fetch, locate, masks, spread_over, static
-from flagpool._kernels.ptx import opaque, product
+from flagpool._kernels.ptx import fence, opaque, product
 
 
 @device_function
-def load(
+def load(tensors: tl.tuple, origins: tl.tuple, limits: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """A tile for each of `SPEC.cells` from src, and another from the winners beside it if there are any."""
+    vectors, winners = _vectors(tensors, False, origins, limits, scalars, SPEC), []
+    if SPEC.reads_winners:
+        winners = _vectors(tensors, True, origins, limits, scalars, SPEC)
+    if SPEC.slide_axis < 0:  # a slide has more loads to come
+        fence(SPEC.ptx)
+    return _cells(vectors, False, origins[0], SPEC), _cells(winners, True, origins[0], SPEC)
+
+
+@device_function
+def _vectors(
     tensors: tl.tuple, WINNERS: tl.constexpr, origins: tl.tuple, limits: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr
 ) -> tl.tuple:
-    """A tile for each of `SPEC.cells`, from src or from the winners beside it."""
     ROLE: tl.constexpr = 2 if WINNERS else 0
     OUTSIDE: tl.constexpr = SPEC.padding_winner if WINNERS else SPEC.lowest
     strides = fetch(scalars, static(SPEC.strides[ROLE]), SPEC.wide)
     corner = tensors[ROLE] + offset_of(origins, strides, static(SPEC.strides[ROLE]), SPEC.ptx)
     down, across = _steps(strides, static(SPEC.loads))
     inside = masks(tl.full([SPEC.height, 1], True, tl.int1), origins, limits, static(SPEC.loads))
-    stride, cells = strides[len(strides) - 1], []
+    stride, vectors = strides[len(strides) - 1], []
     for i in tl.static_range(len(inside)):
         pointer = corner + down[i // len(across)] + across[i % len(across)]
-        cells += _load_vector(pointer, stride, inside[i], OUTSIDE, SPEC.widths[i % len(across)], WINNERS, SPEC.ptx)
+        vectors += [_load_vector(pointer, stride, inside[i], OUTSIDE, SPEC.widths[i % len(across)])]
+    return vectors
+
+
+@device_function
+def _cells(vectors: tl.tuple, WINNERS: tl.constexpr, index: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    cells = []
+    for i in tl.static_range(len(vectors)):
+        vector = as_index(vectors[i], index) if WINNERS else _widened(vectors[i])
+        if vector.dtype.is_int():
+            vector = opaque(vector, SPEC.ptx)
+        cells += _split(vector, vector.shape[2]) if len(vector.shape) > 2 else [vector]
     return cells
 
 
@@ -52,14 +73,8 @@ def _steps(strides: tl.tuple, OFFSETS: tl.constexpr) -> tl.tuple:
 
 @device_function
 def _load_vector(
-    pointer: tl.tensor,
-    stride: tl.tensor,
-    mask: tl.tensor,
-    OUTSIDE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    WINNERS: tl.constexpr,
-    PTX: tl.constexpr,
-) -> tl.tuple:
+    pointer: tl.tensor, stride: tl.tensor, mask: tl.tensor, OUTSIDE: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     if WIDTH > 1:
         pointer, mask = pointer[:, :, None] + tl.arange(0, WIDTH) * stride, mask[:, :, None]
     if pointer.dtype.element_ty.is_int_signed() and pointer.dtype.element_ty.primitive_bitwidth < 32:
@@ -67,10 +82,7 @@ def _load_vector(
         vector = tl.where(mask, _widened(tl.load(pointer, mask=mask, other=0)), OUTSIDE)
     else:
         vector = tl.load(pointer, mask=mask, other=OUTSIDE)
-        vector = as_index(vector, stride) if WINNERS else _widened(vector)
-    if vector.dtype.is_int():
-        vector = opaque(vector, PTX)
-    return _split(vector, WIDTH) if WIDTH > 1 else [vector]
+    return vector
 
 
 @device_function

@@ -34,6 +34,17 @@ def product(position: tl.tensor, stride: tl.tensor, UNIT: tl.constexpr, PTX: tl.
 
 
 @device_function
+def fence(PTX: tl.constexpr) -> None:
+    """The loads before it are all in flight at once.
+
+    To save registers, ptxas likes to put each load beside its use, and a thread then waits for memory up to twenty
+    times in a row. It moves nothing across this instruction, which signals an empty set of profiler events.
+    """
+    if PTX:
+        tl.inline_asm_elementwise("pmevent.mask 0; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
+
+
+@device_function
 def larger_value(best: tl.tensor, later: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """Unlike `maximum`, it keeps the first of two zeros."""
     if PTX and best.dtype == tl.float32:

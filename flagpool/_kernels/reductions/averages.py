@@ -10,7 +10,7 @@ from flagpool._kernels.ptx import reciprocal
 @device_function
 def sums(tensors: tl.tuple, origins: tl.tuple, limits: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """For each position of the block, the sum of its window."""
-    items = load(tensors, False, origins, limits, scalars, SPEC)
+    items, _ = load(tensors, origins, limits, scalars, SPEC)
     if SPEC.reduction == "weighted_sum":
         weights = _counts(items[0], origins, scalars, static(SPEC.cells), True, SPEC)
         weighted = []

@@ -26,8 +26,7 @@ def routed(
     SPEC: tl.constexpr,
 ) -> tl.tuple:
     """Adds the gradients of some more windows to the partial results of a block."""
-    gradients = load(tensors, False, origins, limits, scalars, SPEC)
-    stored = load(tensors, True, origins, limits, scalars, SPEC)
+    gradients, stored = load(tensors, origins, limits, scalars, SPEC)
     base = output_base(origins, scalars, SPEC) - input_base(positions, scalars, SPEC)
     taken, own = table(scalars, static(SPEC.output_winners), SPEC), table(scalars, static(SPEC.input_winners), SPEC)
     rotation, winners = fetch(scalars, static(SPEC.rotation), SPEC.wide), []

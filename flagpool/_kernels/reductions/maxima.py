@@ -15,10 +15,10 @@ from flagpool._kernels.reductions.winners import input_base, output_base, table
 @device_function
 def maxima(tensors: tl.tuple, origins: tl.tuple, limits: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """For each position of the block, its window's maximum."""
-    values = load(tensors, False, origins, limits, scalars, SPEC)
+    values, earlier = load(tensors, origins, limits, scalars, SPEC)
     winners = table(scalars, static(SPEC.input_winners), SPEC) if SPEC.fields > 1 else values
     if SPEC.reads_winners:
-        earlier, totals = load(tensors, True, origins, limits, scalars, SPEC), []
+        totals = []
         for i in tl.static_range(len(winners)):
             totals += [earlier[i] + winners[i]]
         winners = totals
