@@ -243,7 +243,8 @@ def library(name):
 
 def python(*arguments, cwd=ROOT, timeout=600, **environment):
     """Runs Python in a new process that can import this checkout. None unsets a variable."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, **environment}
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
