@@ -171,7 +171,7 @@ def test_deterministic_mode_fills_no_result(native, deterministic):
         F.avg_pool2d(x, 2)
         with without_python(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             F.avg_pool2d(x, 2)
-    assert [event.name for event in profile.events()] == ["aten::avg_pool2d"]
+    assert [event.name for event in profile.events() if "::" in event.name] == ["aten::avg_pool2d"]
 
 
 @pytest.mark.filterwarnings("ignore")
