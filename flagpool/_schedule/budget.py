@@ -13,7 +13,7 @@ from flagpool._schedule.device import REGISTER_FILE, Device
 
 MAX_LOADS = 48
 MAX_PERIOD = 8  # positions after which a pattern of windows repeats, if it is to be compiled in
-_MAX_LENGTH = 32  # of an unrolled window along one axis, in loads
+_MAX_LENGTH = 32  # cells of an unrolled window along one axis; up to four times that if it slides and loads vectors
 _MAX_WORK = 25_000  # accesses times operations, because Triton's layout passes visit every such pair
 _MAX_REGISTERS = 80  # for a thread's partial results. Beyond this, or twice as many cells, the compiler spills
 _MAX_REPEATS = 16
@@ -33,6 +33,9 @@ def most_repeats(problem: Problem, schedule: Schedule) -> int:
     cells = len(problem.read) * (schedule.vector if schedule.axes[-1].taps else 1)
     for a in problem.pooled:
         cells *= len(footprint(problem.windows[a], schedule.axes[a], 1).cells)
+    if schedule.walk_length:  # it also keeps results, and perhaps their winners, for each depth of a window
+        results = math.prod([along.block for along in schedule.axes]) * (1 + problem.reduction.selects)
+        cells = max(cells, results * problem.windows[problem.pooled[0]].taps)
     return min(power_of_two(_MAX_REGISTERS // max(cells, 1) + 1), _MAX_REPEATS)
 
 

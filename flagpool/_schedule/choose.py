@@ -10,7 +10,7 @@ from flagpool._schedule.single import Candidate
 from flagpool._schedule.strategies import PASSES, tiny
 
 _WORTH_A_KERNEL = 7e-6  # seconds to save over `bins`: a compile takes as long as 100,000 such savings
-_MOSTLY_PASSES = 200  # cells in a window, beyond which a single launch is not worth a second round of search
+_MOSTLY_PASSES = 200  # cells in a window, beyond which a single launch is not worth a thorough search
 
 _override: Callable[[Problem, Device], Candidate] | None = None
 
@@ -24,7 +24,7 @@ def choose(problem: Problem, device: Device) -> Candidate:
     from_the_menu = single.best_of("bins", problem, device)
     if from_the_menu.seconds < least + _WORTH_A_KERNEL:
         return from_the_menu
-    best = single.best(problem, device, rounds=1 if problem.window_cells > _MOSTLY_PASSES else 2)
+    best = single.best(problem, device, thorough=problem.window_cells <= _MOSTLY_PASSES)
     for name, strategy in PASSES.items():
         if least + estimate.least_seconds(0, 0, device) < best.seconds and strategy.applies(problem, device):
             best = series.best_of(name, problem, device, best)

@@ -42,9 +42,11 @@ class Work(NamedTuple):
     written_bytes: float
     stored_sectors: float
     partial_sectors: float = 0  # those that a store leaves part of,
-    abandoned_sectors: float = 0  # and that its program does not fill at once, so that L2 reads the rest from memory
+    scattered_sectors: float = 0  # from a thread that writes to other planes before it is back,
+    abandoned_sectors: float = 0  # or that its program does not fill at once, so that L2 reads the rest from memory
     read_bytes: float = 0
     cached_bytes: float = 0  # the scratch among them that fits in L2
+    split_bytes: float = 0  # those whose line another program finishes much later
     # Of one warp:
     lines: float = 0  # looked up in L1
     shared_words: float = 0
@@ -63,9 +65,11 @@ class Prices(NamedTuple):
     read_byte: float
     written_byte: float
     cached_share: float
+    split_share: float
     abandoned_sector: float
     stored_sector: float
     partial_sector: float
+    scattered_sector: float
     line: float
     shared_word: float
     start: float
@@ -75,46 +79,50 @@ class Prices(NamedTuple):
     registers: float
     loaded_register: float
     kept_register: float
-    overlap: float  # the power of the norm that joins the five: the higher, the better they hide behind each other
+    overlap: float  # adds to the power of the norm that joins the five: how well they hide behind each other
+    overlappers: float  # the resident programs with which they do so half as well
     tail: float  # in lifetimes of a program
 
 
 _ISSUE = 0.14  # nanoseconds for a warp's instruction: four a cycle
 PRICES = Prices(
     Instructions(
-        axes=0.75,
-        windows=27,
-        iterations=6.7,
-        steps=29,
-        rows=1.5,
-        accesses=3.2,
-        cells=0.83,
-        sums=0.37,
-        maxima=4.4,
-        winners=2.3,
+        axes=0.74,
+        windows=30,
+        iterations=7.2,
+        steps=44,
+        rows=2,
+        accesses=5.3,
+        cells=1.2,
+        sums=0.44,
+        maxima=4.2,
+        winners=1.8,
         routings=1.8,
-        leftovers=2.6,
-        counts=12,
-        shuffles=6.1,
+        leftovers=2.3,
+        counts=7.8,
+        shuffles=4.9,
     ),
-    launch=1900,
+    launch=1700,
     read_byte=1.2,
-    written_byte=1.1,
-    cached_share=0.27,
-    abandoned_sector=140,
-    stored_sector=0.95,
-    partial_sector=0.44,
-    line=0.42,
-    shared_word=0.76,
-    start=580,
-    wait=230,
-    barrier=9,
-    serial=5,
-    registers=26,
-    loaded_register=0.2,
-    kept_register=0.82,
-    overlap=3.4,
-    tail=0.46,
+    written_byte=0.97,
+    cached_share=0.28,
+    split_share=0.14,
+    abandoned_sector=60,
+    stored_sector=1.3,
+    partial_sector=0.04,
+    scattered_sector=1.3,
+    line=0.33,
+    shared_word=0.85,
+    start=670,
+    wait=390,
+    barrier=5.5,
+    serial=2,
+    registers=27,
+    loaded_register=0.48,
+    kept_register=0.98,
+    overlap=4.2,
+    overlappers=4.3,
+    tail=0.48,
 )
 
 
@@ -125,15 +133,18 @@ def seconds(work: Work, device: Device, prices: Prices = PRICES) -> float:
     registers = p.registers + p.loaded_register * w.loaded_registers + p.kept_register * w.kept_registers
     resident = min(REGISTER_FILE / min(registers, 255), RESIDENT_THREADS) / (w.warps * device.warp_size)
     lifetime = p.start + p.wait * w.waits + p.barrier * w.warps * w.barriers + p.serial * instructions
-    moved = p.read_byte * (w.read_bytes - p.cached_share * w.cached_bytes) + p.written_byte * w.written_bytes
+    read = w.read_bytes - p.cached_share * w.cached_bytes + p.split_share * w.split_bytes
+    moved = p.read_byte * read + p.written_byte * w.written_bytes
+    stored = p.stored_sector * w.stored_sectors + p.partial_sector * w.partial_sectors
     times = (
         (moved + p.abandoned_sector * w.abandoned_sectors) / device.gigabytes_per_second,
-        (p.stored_sector * w.stored_sectors + p.partial_sector * w.partial_sectors) / device.multiprocessors,
+        (stored + p.scattered_sector * w.scattered_sectors) / device.multiprocessors,
         programs * w.warps * (p.line * w.lines + p.shared_word * w.shared_words),
         programs * w.warps * _ISSUE * instructions,
         programs / max(resident, 1) * lifetime,
     )
-    return 1e-9 * (p.launch + sum([time**p.overlap for time in times]) ** (1 / p.overlap) + p.tail * lifetime)
+    power = 1 + p.overlap * resident / (resident + p.overlappers)
+    return 1e-9 * (p.launch + sum([time**power for time in times]) ** (1 / power) + p.tail * lifetime)
 
 
 def least_seconds(read: float, written: float, device: Device) -> float:
@@ -170,15 +181,19 @@ def count(t: Tiling, device: Device) -> Work:
         store_lines, sectors, ragged = 2 * warp, written / SECTOR + problem.inputs, 0
     scratch = sum([min(problem.nbytes(r), device.l2_bytes / 2) for r in problem.read if problem.operand(r).scratch])
     places = copies / (vector if schedule.neighbours else schedule.planes)
+    is_tiled = schedule.neighbours and schedule.plane_axis != t.last and t.block_counts[schedule.plane_axis] > 1
+    partial = max(sectors - written / SECTOR, 0)
     return Work(
         t.programs,
         schedule.warps,
         written_bytes=written,
         stored_sectors=sectors,
-        partial_sectors=max(sectors - written / SECTOR, 0),
+        partial_sectors=partial,
+        scattered_sectors=partial * (schedule.planes > 1 and not schedule.neighbours),
         abandoned_sectors=problem.outputs / filled * ragged,
         read_bytes=read,
         cached_bytes=min(scratch, read),
+        split_bytes=read * (is_tiled and schedule.planes * problem.itemsize(SRC) < LINE),
         lines=loads * load.granules(t, problem.read, LINE) + store_lines,
         shared_words=2 * copies * t.results * (rounds + shuffled * len(problem.written)),
         waits=waits * (2 if t.slab else 1),

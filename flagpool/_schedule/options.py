@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from flagpool._lowering.schedule import ONE_CELL, PLAIN, AxisSchedule, Schedule
 from flagpool._problem.problem import Problem
 from flagpool._problem.windows import Windows, ceil_div
-from flagpool._schedule.budget import can_unroll
+from flagpool._schedule.budget import MAX_LOADS, can_unroll
 from flagpool._schedule.search import Pick
 
 SHORT = 4  # taps, up to which one iteration takes a whole run-time window
@@ -21,6 +21,8 @@ def traversal(problem: Problem, axes: Sequence[int], pick: Pick) -> Schedule:
     for a in reversed(axes):
         options = _options(problem, a, a == axes[-1])
         chosen[a], walk_length, slides = pick(f"axis {problem.pooled.index(a)}", options)
+    for a in (a for a in axes[1:] if walk_length and chosen[a] == ONE_CELL):  # a walk has no loop inside it
+        chosen[a] = _options(problem, a, True)[0][0]
     return Schedule(tuple(chosen), walk_length=walk_length, slides=slides)
 
 
@@ -28,8 +30,8 @@ def traversal(problem: Problem, axes: Sequence[int], pick: Pick) -> Schedule:
 def _options(problem: Problem, a: int, is_innermost: bool) -> list[tuple[AxisSchedule, int, bool]]:
     w, routes = problem.windows[a], problem.reduction.routes
     unrolls = can_unroll(w, problem.irregular) and (w.overlap or w.taps <= 8)
-    options = [ONE_CELL] * (w.taps > 2 and not is_innermost)
-    if not unrolls or w.scale > 1 or w.taps > SHORT:
+    options = [ONE_CELL] * (not is_innermost and (w.taps > 2 or problem.window_cells > MAX_LOADS))
+    if not unrolls or w.scale > (2 if w.overlap else 1) or w.taps > SHORT:
         options.append(looped(problem, w))
     if unrolls:
         periods = [1, 2] if w.overlap and not problem.irregular else [1]

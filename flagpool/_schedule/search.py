@@ -1,11 +1,12 @@
 """A strategy makes a candidate by picking from a few lists of options. This finds out which picks to try."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
 Made = TypeVar("Made", bound=Hashable)
+_WORTH_ANOTHER_START = 1.05  # or near ties would give inputs of like sizes different kernels
 
 
 class Pick:
@@ -19,8 +20,11 @@ class Pick:
         return options[min(self.indices.get(decision, 0), len(options) - 1)]
 
 
-def descend(make: Callable[[Pick], Made], cost: Callable[[Made], float], rounds: int) -> tuple[float, Made]:
-    """Improves one decision at a time, since trying every combination could take a second."""
+def descend(make: Callable[[Pick], Made], cost: Callable[[Made], float], thorough: bool = False) -> tuple[float, Made]:
+    """Improves one decision at a time, since trying every combination could take a second.
+
+    An early pick can bar the way to a better, later one. So a `thorough` search also starts from the last decision.
+    """
     costs: dict[Made, float] = {}
 
     def tried(indices: dict[str, int]) -> tuple[float, Made, Pick]:
@@ -29,10 +33,8 @@ def descend(make: Callable[[Pick], Made], cost: Callable[[Made], float], rounds:
             costs[made] = cost(made)
         return costs[made], made, pick
 
-    best = tried({})
-    for _ in range(rounds):
-        start = best
-        for decision in start[2].counts:
+    def improved(best: tuple[float, Made, Pick], decisions: Iterable[str]) -> tuple[float, Made, Pick]:
+        for decision in decisions:
             indices, count = best[2].indices, best[2].counts.get(decision, 0)
             for index in (index for index in range(count) if index != indices.get(decision, 0)):
                 others = [tried({**indices, decision: index})]
@@ -40,8 +42,14 @@ def descend(make: Callable[[Pick], Made], cost: Callable[[Made], float], rounds:
                     smaller = ({name: i - 1} for name, i in indices.items() if i and name != decision)
                     others = [tried({**indices, decision: index, **less}) for less in smaller]
                 best = min([best, *others], key=lambda other: other[0])
-        if best is start:
-            break
+        return best
+
+    start = tried({})
+    best = improved(start, start[2].counts)
+    if thorough:
+        rival = improved(start, reversed(start[2].counts))
+        best = rival if rival[0] * _WORTH_ANOTHER_START < best[0] else best
+        best = improved(best, best[2].counts)
     return best[:2]
 
 

@@ -30,7 +30,7 @@ def best_of(name: str, problem: Problem, device: Device, rival: Candidate) -> Ca
         to_beat = min(to_beat, sum(parts))
         return sum(parts)
 
-    seconds, passes = search.descend(functools.partial(PASSES[name].candidate, problem, device), cost, rounds=1)
+    seconds, passes = search.descend(functools.partial(PASSES[name].candidate, problem, device), cost)
     return joined(name, [single.best(each, device) for each in passes]) if seconds < limit else rival
 
 

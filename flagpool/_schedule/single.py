@@ -31,17 +31,17 @@ NONE = Candidate(math.inf, "", ())
 
 
 @functools.lru_cache(maxsize=64)  # series share their passes
-def best(problem: Problem, device: Device, rounds: int = 1) -> Candidate:
+def best(problem: Problem, device: Device, thorough: bool = False) -> Candidate:
     names = () if tiny.applies(problem, device) else TAILORED
-    found = min((best_of(name, problem, device, rounds) for name in names), key=lambda it: it.seconds, default=NONE)
+    found = min((best_of(name, problem, device, thorough) for name in names), key=lambda it: it.seconds, default=NONE)
     return found if found.seconds < math.inf else best_of("tiny", problem, device)
 
 
-def best_of(name: str, problem: Problem, device: Device, rounds: int = 1) -> Candidate:
+def best_of(name: str, problem: Problem, device: Device, thorough: bool = False) -> Candidate:
     if not _is_offered(name, problem, device):
         return NONE
     make = functools.partial(LAUNCHES[name].candidate, problem, device)
-    seconds, made = search.descend(make, functools.partial(_seconds, device), rounds)
+    seconds, made = search.descend(make, functools.partial(_seconds, device), thorough)
     return _candidate(seconds, name, made)
 
 

@@ -10,6 +10,7 @@ from tests.cases import DEVICE, DTYPES, Case, check
 GPU_CASES, INTERPRETER_CASES = 5000, 150
 # On a GPU the time goes into compiling, so each draw of windows and layout is tried at many sizes.
 SIZES = 20 if DEVICE == "cuda" else 1
+FIRST_PATH_SEED = GPU_CASES // 20 - len(paths.CASES)
 
 
 def pytest_generate_tests(metafunc):
@@ -47,6 +48,8 @@ def draw(seed, sizes, largest):
         wide=rng.random() < 0.1,
         seed=seed,
     )
+    if 0 <= seed - FIRST_PATH_SEED < len(paths.CASES):  # a free draw seldom reaches some of the paths
+        first = replace([*paths.CASES.values()][seed - FIRST_PATH_SEED], data=first.data, wide=first.wide, seed=seed)
     yield first
     variants = [_grown(rng, first) for _ in range(3)]
     for i in range(1, sizes):

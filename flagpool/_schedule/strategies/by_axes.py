@@ -4,6 +4,7 @@ An axis to each pass suits any problem in any layout, and bounds what the other 
 """
 
 import itertools
+import operator
 
 from flagpool._problem.operands import DST_WINNERS, FLAG, SRC
 from flagpool._problem.problem import Problem
@@ -12,7 +13,7 @@ from flagpool._schedule.passes import chained, rotated
 from flagpool._schedule.search import Pick
 
 _SMALL_MAX = 27  # cells. Without winners, such a max allocates its values and nothing else
-_GROWS_MORE = 1.1  # than another axis, for the outermost one of a max's backward to be worth putting last
+_WORTH_TURNING = 1.1  # times less in the buffers, for a max's backward to take its outermost axis last
 
 
 def applies(problem: Problem, device: Device) -> bool:
@@ -41,15 +42,20 @@ def _orders(problem: Problem) -> list[tuple[int, ...]]:
     """Shrinking axes go first and growing ones last. Without winners, only scan order settles the sign of a zero."""
     inwards, outwards = problem.pooled, problem.pooled[::-1]
     if problem.reduction.routes:
-        growths = [problem.windows[a].growth for a in inwards]
+        turned = (*inwards[1:], inwards[0])
         has_offsets = not problem.operands[FLAG] and all(problem.axes[a].index_stride for a in inwards)
-        grows_most = has_offsets and growths[0] > _GROWS_MORE * min(growths)
-        return [(*inwards[1:], inwards[0])] * grows_most + [inwards]
+        saves = _WORTH_TURNING * _buffered(problem, turned) < _buffered(problem, inwards)
+        return [turned] * (has_offsets and saves) + [inwards]
     if problem.reduction.selects and DST_WINNERS not in problem.written:
         return [outwards]
     usual = outwards if problem.reduction.selects else inwards
     by_growth = tuple(sorted(usual, key=lambda a: round(problem.windows[a].growth * 4)))
     return list(dict.fromkeys([by_growth, outwards, inwards]))
+
+
+def _buffered(problem: Problem, order: tuple[int, ...]) -> float:
+    """The cells between passes of one axis each, for each cell of src."""
+    return sum(itertools.accumulate([problem.windows[a].growth for a in order[:-1]], operator.mul))
 
 
 def _layouts(problem: Problem) -> list[tuple[bool, bool]]:
