@@ -1,4 +1,4 @@
-"""Draws the chart of the docs: `python -m benchmark.chart benchmark/results/h200.jsonl docs/performance.png`."""
+"""Draws the chart of the docs: `python -m benchmark.chart benchmark/results/h100.jsonl docs/performance.png`."""
 
 import random
 import sys
