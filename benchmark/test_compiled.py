@@ -1,6 +1,7 @@
 """Forward and backward under plain torch.compile, with flagpool off and on."""
 
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
@@ -15,10 +16,11 @@ MODELS = {
 }
 CHAIN = "relu, max_pool2d, square, avg_pool2d"
 PROGRAMS = [(CHAIN, "default"), *((name, mode) for name in MODELS for mode in ("default", "reduce-overhead"))]
+COMPILE_THREADS = max(os.cpu_count() // 4, 1)  # of each program: they compile side by side
 
 
 def _step(name, mode):
-    options = {**torch._inductor.list_mode_options(mode), "compile_threads": 1}  # the programs take the other cores
+    options = {**torch._inductor.list_mode_options(mode), "compile_threads": COMPILE_THREADS}
     if name == CHAIN:
         x, function = models.chain()
         compiled, gradient = torch.compile(function, options=options), torch.randn_like(function(x))
