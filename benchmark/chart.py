@@ -37,6 +37,7 @@ def draw(rows):
             panel.axhline(boundary - 0.5, color="lightgrey", linewidth=0.6)
         panel.axvline(1, color="black", linewidth=0.6)
         panel.set(xscale="log", xlim=(0.25, 2e5), title=direction, xlabel="lower is better; | is the geometric mean")
+        panel.set_xticks([1, 10, 100, 1000])
         panel.xaxis.set_major_formatter("{x:g}x")
         panel.spines[["top", "right"]].set_visible(False)
     drawn = {row["group"] for row in unseen}

@@ -18,7 +18,6 @@ def test_the_manual_quotes_the_stored_rows():
     (stored,) = (ROOT / "benchmark/results").glob("*.jsonl")
     manual = " ".join((ROOT / "docs/performance.md").read_text().split())
     sections = summary.sections(summary.read(stored))
-    for line in sections["geometric means"]:
-        assert "| {workloads} | {direction} | {count} | {x floor} |".format_map(line) in manual
-    for line in sections["steps"]:
-        assert "| {program} | {PyTorch ms} | {flagpool ms} | {speed-up} |".format_map(line) in manual
+    for title in ("geometric means", "spread, field and sweep", "steps", "small steps", "host", "peak memory"):
+        for line in sections[title]:
+            assert "| {} | {} | {} | {} |".format(*line.values()) in manual
