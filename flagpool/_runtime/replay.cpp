@@ -153,9 +153,17 @@ struct PoolBackward : torch::autograd::Function<PoolBackward> {
 
 namespace {
 
+bool is_composite(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+}
+
 struct Front : c10::OperatorKernel {
-  Front(std::string name, c10::DispatchKey key, int64_t variant, c10::SafeKernelFunction python)
-      : name(std::move(name)), own_key(key), variant(variant), python(std::move(python)) {}
+  Front(const c10::OperatorHandle& op, c10::DispatchKey key, int64_t variant)
+      : name(op.schema().name()),
+        own_key(key),
+        variant(variant),
+        is_derivative(c10::isIncludedInAlias(key, c10::DispatchKey::Autograd) && !is_composite(op)),
+        python(op.getComputedKernelForDispatchKey(key)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     const size_t count = op.schema().arguments().size();
@@ -164,6 +172,7 @@ struct Front : c10::OperatorKernel {
     for (const c10::IValue& argument : arguments)
       if (argument.isTensor() && argument.toTensor().has_names()) return with_names(op, keys, stack, arguments[0].toTensor());
 #endif
+    if (is_derivative) return differentiate(op, keys, stack, arguments);
     thread_local std::string key;
     key = name;
     add(key, variant << 1 | at::SavedTensorDefaultHooks::get_hooks(true).has_value());
@@ -205,6 +214,16 @@ struct Front : c10::OperatorKernel {
     }
   }
 
+  // The autograd kernel of a custom operator is Python too. In compiled code it has nothing to record.
+  void differentiate(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack,
+                     c10::ArrayRef<c10::IValue> arguments) {
+    for (const c10::IValue& argument : arguments)
+      if (c10::GradMode::is_enabled() && argument.isTensor() && argument.toTensor().requires_grad())
+        return call_python(op, keys, stack, "");
+    at::AutoDispatchBelowAutograd below;
+    op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+  }
+
   void step_aside(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     if (own_key != c10::DispatchKey::BackendSelect)
       return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
@@ -226,8 +245,7 @@ struct Front : c10::OperatorKernel {
 #if FLAGPOOL_NAMED_TENSORS
   // PyTorch passes no named tensor to a Python kernel.
   void with_names(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack, at::Tensor image) {
-    if (name.find("aten::") == 0 && op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd))
-      return step_aside(op, keys, stack);
+    if (name.find("aten::") == 0 && is_composite(op)) return step_aside(op, keys, stack);
     {
       at::NoNamesGuard unnamed;
       (*this)(op, keys, stack);
@@ -240,6 +258,7 @@ struct Front : c10::OperatorKernel {
   const std::string name;
   const c10::DispatchKey own_key;
   const int64_t variant;
+  const bool is_derivative;
   const c10::SafeKernelFunction python;
 };
 
@@ -255,14 +274,14 @@ extern "C" void use_launcher(void* launcher, void* streams) {
 extern "C" int front(const char* name, const char* key_name, int64_t variant) try {
   const std::string qualified = name;
   const auto key = c10::parseDispatchKey(key_name);
-  auto python = c10::Dispatcher::singleton().findSchemaOrThrow(name, "").getComputedKernelForDispatchKey(key);
+  auto kernel = std::make_unique<Front>(c10::Dispatcher::singleton().findSchemaOrThrow(name, ""), key, variant);
   auto& library = libraries.emplace_back(std::make_unique<torch::Library>(
       torch::Library::IMPL, qualified.substr(0, qualified.find(':')), key, __FILE__, __LINE__));
   struct : c10::WarningHandler {
     void process(const c10::Warning&) override {}
   } quiet;
   c10::WarningUtils::WarningHandlerGuard overriding_is_meant(&quiet);
-  library->impl(name, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Front>(name, key, variant, python)));
+  library->impl(name, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
   return 0;
 } catch (const std::exception&) {
   return 1;
@@ -270,8 +289,12 @@ extern "C" int front(const char* name, const char* key_name, int64_t variant) tr
 
 extern "C" void withdraw() { libraries.clear(); }
 
+extern "C" int missed(const char* name) {
+  return current_miss && !current_miss->key.empty() && current_miss->name == name;
+}
+
 extern "C" void remember(const char* name, const int64_t* items, const char* bytes, const char* gradient, size_t most) {
-  if (!current_miss || current_miss->key.empty() || current_miss->name != name) return;
+  if (!missed(name)) return;
   const auto next = [&] { return *items++; };
   const auto list = [&] {
     const int64_t count = next();

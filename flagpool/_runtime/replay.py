@@ -147,8 +147,8 @@ def remember_action(name: str, action: int) -> None:
 def remember_launch(
     name: str, tally: str, executable: Executable, returns: int, winners: int = 0, gradient: str = ""
 ) -> None:
-    """`winners` is the position of the argument that holds them, if there is one."""
-    if library is None:
+    """Likewise. `winners` is the position of the argument that holds them, if there is one."""
+    if library is None or not library.missed(name.encode()):
         return
     plan, (shape, strides, *_) = executable.plan, executable.results[0]
     dtypes = [_DTYPE_CODES[layout.dtype] for layout in executable.results]

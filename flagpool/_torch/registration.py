@@ -19,6 +19,7 @@ from flagpool._ops.operators import OPERATORS, Operator
 from flagpool._runtime import replay, runner
 from flagpool._torch import compile as compiling
 from flagpool._torch.composites import GRADIENT, composite
+from flagpool._torch.custom_ops import DEFINED, custom_name, custom_op
 from flagpool._torch.leaves import leaf
 
 
@@ -42,7 +43,7 @@ _handles: list[Any] = []
 _library: torch.library.Library | None = None
 _installed: Selection | None = Selection()  # None while it changes, and after an interrupt
 _replayable: list[tuple[str, str]] = []  # the names and keys of the overrides that replay is not yet in front of
-_composites: list[Any] = []
+_rerouted: list[Any] = []  # operators for which Python's dispatcher may have cached a choice of kernel
 _exit_hooks: list[Any] = []
 
 
@@ -67,8 +68,7 @@ def install(selection: Selection) -> None:
                     if not operator.backward and operator.adaptive != operator.is_max:
                         _override_composites(operator, selection)
             _internals.allow_overrides(_library)
-            _replayable.append((GRADIENT, f"Autograd{selection.device_type.upper()}"))
-            _composites.append(torch.ops.flagpool._gradient.default)
+            _offer_own_operators(selection)
             _put_replay_in_front(selection)
         _installed = selection
 
@@ -98,7 +98,7 @@ def _override_composites(operator: Operator, selection: Selection) -> None:
     autograd, select = f"Autograd{selection.device_type.upper()}", torch.DispatchKey.BackendSelect
     for short in (operator.family, *["max_pool1d"] * (operator.family == "max_pool2d")):
         name, op = f"aten::{short}", getattr(torch.ops.aten, short).default
-        _composites.append(op)
+        _rerouted.append(op)
 
         def pass_on(keys: torch.DispatchKeySet, *args: Any, op: Any = op) -> Any:
             return op.redispatch(_internals.keys_after(select, keys), *args)
@@ -109,6 +109,17 @@ def _override_composites(operator: Operator, selection: Selection) -> None:
             kernel = composite(name, operator, selection.device_type, selection.keep_layout, step_aside)
             _register(name, key, kernel, replays=is_aten, with_keyset=True)
         _internals.forget_dispatch(op)
+
+
+def _offer_own_operators(selection: Selection) -> None:
+    """To replay. Compiled graphs call the custom operators, and would otherwise enter Python twice for each."""
+    backend = selection.device_type.upper()
+    _replayable.append((GRADIENT, f"Autograd{backend}"))
+    _rerouted.append(torch.ops.flagpool._gradient.default)
+    for operator in (operator for operator in DEFINED if operator.family in selection.families):
+        keys = [backend] if operator.form == "values" else [backend, f"Autograd{backend}"]
+        _replayable.extend((f"flagpool::{custom_name(operator)}", key) for key in keys)
+        _rerouted.append(custom_op(operator))
 
 
 def _stock_kernel(name: str, key: str) -> Callable[..., Any]:
@@ -150,7 +161,8 @@ def _put_replay_in_front(selection: Selection) -> None:
         while _replayable:
             name, key = _replayable.pop()
             # While replay was being built, another library may have put its own kernel on top of ours.
-            if name == GRADIENT or _internals.was_registered_in(__file__, torch.library.get_kernel(name, key)):
+            is_own = name.startswith("flagpool::")
+            if is_own or _internals.was_registered_in(__file__, torch.library.get_kernel(name, key)):
                 replay.front(name, key, selection.keep_layout)
                 _handles.append(torch.library.get_kernel(name, key))
 
@@ -168,7 +180,7 @@ def _uninstall() -> None:
     if _library is not None:
         _internals.unregister(_library)
     _handles, _library = [], None
-    for op in _composites:
+    for op in _rerouted:
         _internals.forget_dispatch(op)
-    _composites.clear()
+    _rerouted.clear()
     _replayable.clear()

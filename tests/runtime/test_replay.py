@@ -16,7 +16,7 @@ import flagpool
 from flagpool._runtime import replay, runner
 from flagpool._runtime.interpreter import interpret
 from flagpool._schedule import choose
-from flagpool._torch import composites
+from flagpool._torch import composites, custom_ops
 from tests.cases import DEVICE, assert_ran, operators_of, placed, planning_only, succeeds
 from tests.choosers import preferring
 from tests.torch import test_compile, test_drop_in, test_switch
@@ -103,6 +103,59 @@ def test_compiled_autograd_takes_a_replayed_forward(native):
     for _ in ("planned", "replayed"):
         flagpool.report(reset=True)
         test_compile.test_compiled_autograd_over_an_eager_forward()
+
+
+@pytest.mark.parametrize("operator", custom_ops.DEFINED, ids=custom_ops.custom_name)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_custom_operator_is_replayed(native, operator, mode):
+    op, forward = custom_ops.custom_op(operator), custom_ops.custom_op(operator._replace(backward=False))
+    sizes = [[size] * operator.dims for size in (3, 2, 1)]
+    options = (
+        sizes[:1] if operator.adaptive else [*sizes, *([sizes[2], False] if operator.is_max else [False, True, 2])]
+    )
+
+    def arguments(x):
+        if not operator.backward:
+            return x, *options, False
+        y, *winners = forward(x, *options, False) if operator.is_max else [forward(x, *options, False)]
+        image = (x.shape, x.stride()) if operator.form == "offsets" else (x,)
+        return y, *image, *options * (not operator.adaptive), *winners, False
+
+    first, second = map(arguments, torch.randn(2, 1, 4, *[5] * operator.dims, device=DEVICE))
+    expected = op(*second)
+    flagpool.report(reset=True)
+    with flagpool.enable(), mode():
+        op(*first)
+        with (
+            without_python(),
+            mock.patch.object(type(op), "redispatch", side_effect=AssertionError("Python's autograd")),
+        ):
+            results = op(*second)
+    torch.testing.assert_close(results, expected, rtol=0, atol=0, check_stride=True)
+    assert flagpool.report()[operator.name].ran == 2
+
+
+def test_a_replayed_custom_operator_is_still_differentiable(native):
+    x = torch.randn(1, 2, 4, 4, device=DEVICE, requires_grad=True)
+    with flagpool.enable():
+        for trains in (False, True, False, True):
+            with torch.set_grad_enabled(trains):
+                y = torch.ops.flagpool.avg_pool2d(x, [2, 2], [2, 2], [0, 0], False, True, None, False)
+            assert y.requires_grad == trains
+        assert torch.equal(torch.autograd.grad(y.sum(), x)[0], torch.full_like(x, 0.25))
+
+
+def test_compiled_code_is_replayed(native):
+    def model(x):
+        return F.avg_pool2d(F.max_pool2d(x, 3, 2, 1), 7, 1, 3)
+
+    x, compiled = torch.randn(1, 2, 8, 8, device=DEVICE), torch.compile(model, fullgraph=True)
+    with flagpool.enable():
+        test_compile.both_ways(compiled, -x)
+        with without_python():
+            results = test_compile.both_ways(compiled, x)
+    assert [calls.ran for calls in flagpool.report().values()] == [2] * 4
+    test_compile.assert_matches_the_cpu(results, model, x)
 
 
 @pytest.mark.parametrize("indices", [False, True])
