@@ -143,6 +143,8 @@ def paired(stock, ours, turns, switch):
     for turn in range(-3, turns):
         times = {}
         for name in ("stock", "ours")[:: 1 if turn % 2 else -1]:
+            with switch():  # leaves the CPU's caches cold, which must not befall one side only
+                pass
             with switch() if name == "ours" else contextlib.nullcontext():
                 times[name] = seconds(ours if name == "ours" else stock)
         samples += [(times["stock"], times["ours"], times["stock"] / times["ours"])] * (turn >= 0)
