@@ -166,6 +166,7 @@ struct Front : c10::OperatorKernel {
         python(op.getComputedKernelForDispatchKey(key)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+    const auto alive = c10::intrusive_ptr<Front>::reclaim_copy(this);  // a compile can outlast its registration
     const size_t count = op.schema().arguments().size();
     const auto arguments = torch::jit::last(*stack, count);
 #if FLAGPOOL_NAMED_TENSORS

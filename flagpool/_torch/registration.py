@@ -36,8 +36,9 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 was_ever_installed = False
 
 # A thread that has looked up an override, and waits for the GIL to run it, crashes if the override is freed
-# meanwhile. A handle keeps it alive, so handles outlive their registration by far longer than such a wait.
-_GRACE_SECONDS = 10.0
+# meanwhile. A handle keeps it alive, so handles outlive their registration by far longer than such a wait. Time
+# alone is no measure of that: the whole process can be suspended, or starved of CPU, while a thread waits.
+_GRACE_SECONDS, _GRACE_CHANGES = 10.0, 256
 _retired: deque[tuple[float, list[Any]]] = deque()
 _handles: list[Any] = []
 _library: torch.library.Library | None = None
@@ -170,7 +171,7 @@ def _put_replay_in_front(selection: Selection) -> None:
 def _uninstall() -> None:
     global _handles, _library
     now = time.monotonic()
-    while _retired and _retired[0][0] < now - _GRACE_SECONDS:
+    while len(_retired) > _GRACE_CHANGES and _retired[0][0] < now - _GRACE_SECONDS:
         _retired.popleft()
     _retired.append((now, _handles))
     for hook in _exit_hooks:

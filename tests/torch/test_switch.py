@@ -1,3 +1,4 @@
+import gc
 import linecache
 import os
 import signal
@@ -5,6 +6,7 @@ import sys
 import threading
 import time
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -177,6 +179,29 @@ def test_eight_threads_pool_while_another_toggles():
     assert not errors
     assert_ran("avg_pool3d", "_adaptive_avg_pool3d")
     assert len(_switch._requests) < 8
+
+
+def test_a_long_stall_frees_no_override_that_a_thread_may_be_about_to_run(monkeypatch):
+    made, hidden = [], registration._internals.hidden_from_dynamo
+
+    def watched(function):
+        made.append(weakref.ref(kernel := hidden(function)))
+        return kernel
+
+    def toggle(times):
+        for _ in range(times):
+            with flagpool.enable(include="avg_pool3d"):
+                pass
+        gc.collect()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(registration._internals, "hidden_from_dynamo", watched)
+        toggle(1)
+    monkeypatch.setattr(registration, "_GRACE_SECONDS", 0)  # as if any amount of time had passed
+    toggle(20)
+    assert {kernel() is None for kernel in made} == {False}
+    toggle(registration._GRACE_CHANGES)
+    assert {kernel() is None for kernel in made} == {True}
 
 
 class Interrupter:
