@@ -18,6 +18,7 @@ def test_the_manual_quotes_the_stored_rows():
     (stored,) = (ROOT / "benchmark/results").glob("*.jsonl")
     manual = " ".join((ROOT / "docs/performance.md").read_text().split())
     sections = summary.sections(summary.read(stored))
-    for title in ("geometric means", "spread, field and sweep", "steps", "small steps", "host", "peak memory"):
+    wholes = "steps", "compiled", "small steps", "peak memory"
+    for title in ("geometric means", "spread, field and sweep", "host", *wholes):
         for line in sections[title]:
             assert "| {} | {} | {} | {} |".format(*line.values()) in manual
