@@ -125,20 +125,15 @@ def plain_launch(compiled: Any) -> tuple[int, int, int] | None:
         return None
 
 
-def start_triton() -> None:
-    """Triton's driver runs the C compiler when it is first used, which need not wait for a kernel."""
+def prepare_launcher(source: Any, metadata: Any = None) -> None:
+    """Triton runs the C compiler for its driver, and up to 3.6 for a launcher. Neither need wait for the kernel.
+
+    With no metadata this fails, but only once both are cached. Loading the kernel meets any other error again.
+    """
     import triton
 
     with contextlib.suppress(Exception), _driver:
-        triton.runtime.driver.active.utils  # noqa: B018
-
-
-def prepare_launcher(compiled: Any) -> None:
-    """So does its launcher, up to Triton 3.6. Loading the kernel then finds it cached, or meets the same error."""
-    import triton
-
-    with contextlib.suppress(Exception), _driver:
-        triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+        triton.runtime.driver.active.launcher_cls(source, metadata)
 
 
 @contextlib.contextmanager

@@ -1,13 +1,14 @@
 """Has Triton compile a kernel. It needs no GPU and no torch, so that other processes can do it cheaply."""
 
 import dataclasses
+import functools
 import importlib
 from typing import Any, NamedTuple
 
 from flagpool._lowering.lower import Kernel
 from flagpool._problem.operands import VECTOR_BYTES
 
-_MODULES = {"gather": "gather", "redo": "gather", "walk": "walk", "scatter": "scatter", "fill": "gather"}
+_MODULES = {"redo": "gather", "fill": "gather"}  # the other kernels have modules of their own
 _POINTERS = ("src", "dst", "src_winners", "dst_winners", "flag")
 
 
@@ -18,12 +19,13 @@ class Target(NamedTuple):
 
 
 class NotCached(Exception):
-    pass
+    def __init__(self, source: Any) -> None:
+        self.source = source
 
 
 def function(kernel: Kernel) -> Any:
     name = kernel.spec.kernel
-    return getattr(importlib.import_module(f"flagpool._kernels.{_MODULES[name]}"), name)
+    return getattr(importlib.import_module(f"flagpool._kernels.{_MODULES.get(name, name)}"), name)
 
 
 def build(kernel: Kernel, target: Target, only_if_cached: bool = False) -> Any:
@@ -43,7 +45,7 @@ def build(kernel: Kernel, target: Target, only_if_cached: bool = False) -> Any:
     signature.update(scalars=("i64" if spec.wide else "i32",) * kernel.scalars, SPEC="constexpr")
     source = triton.compiler.ASTSource(function(kernel), signature, {"SPEC": spec}, hints)
     if only_if_cached:
-        source.make_ir = _refuse
+        source.make_ir = functools.partial(_refuse, source)
     # Overflow is no fault here: masked-off offsets and unsigned comparisons rely on it.
     options = {"num_warps": spec.warps, "sanitize_overflow": False, "debug": triton.knobs.runtime.debug}
     options["enable_fp_fusion"] = True  # Triton 3.9 warns if this is left to its default
@@ -52,5 +54,5 @@ def build(kernel: Kernel, target: Target, only_if_cached: bool = False) -> Any:
     return triton.compile(source, GPUTarget(*target), options)
 
 
-def _refuse(*args: Any) -> None:
-    raise NotCached
+def _refuse(source: Any, *args: Any) -> None:
+    raise NotCached(source)

@@ -47,12 +47,12 @@ def _compiled(kernel: Kernel, target: Target, here: bool) -> Any:
     try:
         with _state.importing:  # Triton's modules import one another, which threads can deadlock on
             compiled = build(kernel, target, only_if_cached=True)
-    except NotCached:
-        in_background(_internals.start_triton)
-        if not here:
+    except NotCached as missing:
+        in_background(_internals.prepare_launcher, missing.source)
+        if not here or _state.idle:  # in a large program, garbage collection slows a compile by a tenth
             _compile_elsewhere(kernel, target)
         compiled = build(kernel, target)
-    _internals.prepare_launcher(compiled)
+    _internals.prepare_launcher(compiled.src, compiled.metadata)
     return compiled
 
 
