@@ -71,11 +71,13 @@ def count_hand_back(call: Call, reason: str) -> None:
 
 
 def remember(
-    name: str, operator: Operator, executable: Executable, returns: int, winners: int = 0, gradient: str = ""
+    name: str, args: Sequence[Any], operator: Operator, executable: Executable, returns: int = 0, gradient: str = ""
 ) -> None:
-    """Lets replay take the next such call of the operator `name`. An observer has to see them all."""
-    if replay.library is not None and not observer:
-        replay.remember_launch(name, operator.name, executable, returns, winners, gradient)
+    """Lets replay take the next such call of the operator `name`, which `returns` so many results, or else all."""
+    if replay.library is not None and not observer:  # an observer has to see every call
+        last = max(i for i, argument in enumerate(args) if isinstance(argument, Tensor))
+        winners = last if operator.backward and operator.is_max else 0
+        replay.remember_launch(name, operator.name, executable, returns or len(executable.results), winners, gradient)
 
 
 def forget() -> None:

@@ -87,7 +87,7 @@ def take(
     if trains:
         broadcasts = form == "mean" and not keep_layout and _mean_broadcasts()
         saved = json.dumps([call.operator, image.shape, image.stride(), options, keep_layout, broadcasts])
-    runner.remember(name, operator, executable, 1, gradient=saved)
+    runner.remember(name, args, operator, executable, returns=1, gradient=saved)
     values, offsets = results if isinstance(results, tuple) else (results, None)
     return _Node.apply(image, (values, offsets), saved) if trains else values
 
@@ -157,7 +157,7 @@ def _gradient(keys: torch.DispatchKeySet, gradient: Tensor, offsets: Tensor | No
         ):
             args = (gradient, image) if offsets is None else (gradient, image, *options, offsets)
             if done := runner.run(runner.call_of(operator, args, keep_layout), args, reports=offsets is None):
-                runner.remember(GRADIENT, operator, done[1], 1, winners=int(offsets is not None))
+                runner.remember(GRADIENT, (gradient, offsets), operator, done[1])
                 return done[0]  # type: ignore[return-value]
         if offsets is None:
             return gradient.expand(shape) / cells

@@ -45,8 +45,7 @@ def compute(operator: Operator, *args: Any) -> Any:
         if args[0].device.type == _environment.device_type():
             call = runner.call_of(operator, arguments, keep_layout, takes_masks=_is_fixed_max_forward(operator))
             if done := runner.run(call, arguments):
-                winners = len(args) - 2 if operator.backward and operator.is_max else 0
-                runner.remember(f"flagpool::{custom_name(operator)}", operator, done[1], len(done[1].results), winners)
+                runner.remember(f"flagpool::{custom_name(operator)}", args, operator, done[1])
                 return done[0]
         return _through_aten(operator, False, *args)
 

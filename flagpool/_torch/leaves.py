@@ -21,8 +21,7 @@ def leaf(operator: Operator, keep_layout: bool, stock: Callable[..., Any]) -> Ca
                 return safely(operator, stock, *args, **outs)
         results, executable = done
         if not outs:
-            winners = len(args) - 1 if operator.backward and operator.is_max else 0
-            runner.remember(name, operator, executable, len(executable.results), winners)
+            runner.remember(name, args, operator, executable)
         return results
 
     return kernel
