@@ -21,6 +21,7 @@ def features(each):
         "sharing": schedule.shared_axis >= 0,
         "unrolled": problem.pooled and not any(along.taps for along in schedule.axes),
         "loop": t.loops,
+        "looped blocks": not schedule.slides and any(along.block > 1 and along.taps > 2 for along in schedule.axes),
         "lanes": t.lanes > 1,
         "row vectors": schedule.vector > 1,
         "vector stores": t.store > 1,

@@ -42,6 +42,7 @@ CASES = {
     "bins": case("adaptive_avg_pool3d", (1, 8, 9, 9, 19), {"output_size": 2}, "bins"),
     "resized rows": case("adaptive_avg_pool3d", (1, 1, 21, 7, 11), {"output_size": (16, 5, 7)}, "walk"),
     "enlarged rows": case("adaptive_avg_pool1d", (2, 8, 3), {"output_size": 50}, "loop, packed stores"),
+    "odd planes": case("adaptive_avg_pool2d", (1, 3, 5, 7), {"output_size": 1}, "spread"),
     "whole rows": case("adaptive_avg_pool2d", (1, 4, 12, 24), {"output_size": 1}, "lanes", dtype="float64"),
     "channels": case("avg_pool2d", (1, 16, 6, 5), window(3, **UNCOUNTED), "channels", CL),
     "transposed channels": case("avg_pool3d", (1, 24, 4, 4, 8), {"kernel_size": 2}, "transposition", CL),
@@ -60,6 +61,7 @@ CASES = {
     "max of odd rows": case("max_pool1d", (2, 16, 7), window(3), "repeats, packed stores"),
     "max walked": case("max_pool3d", (1, 1, 4, 4, 4), window(3), "walk", dtype="float32", forms=("offsets", "values")),
     "max of uneven rows": case("adaptive_max_pool2d", (1, 2, 23, 22), {"output_size": (2, 3)}, "lanes, loop, scatter"),
+    "max resized": case("adaptive_max_pool2d", (1, 2, 13, 11), {"output_size": (9, 7)}, "looped blocks"),
     "max of large windows": case(
         "max_pool2d", (1, 2, 16, 16), {"kernel_size": 8}, "lanes, scatter", forms=("offsets", "values")
     ),
@@ -87,8 +89,8 @@ EVERY_FEATURE = {
     *((reduction, name) for reduction in ("mean", "weighted_sum", "max") for name in ("walk", "slide")),
     *((reduction, name) for reduction in ("mean", "max") for name in ("lanes", "transposition", "packed stores")),
     *(("max", name) for name in ("disorder", "handed-on winners")),
-    *(("max_grad", name) for name in ("scatter", "redo", "handed-on winners", "rotation")),
-    ("mean", "counts"),
+    *(("max_grad", name) for name in ("scatter", "redo", "handed-on winners", "rotation", "looped blocks")),
+    *(("mean", name) for name in ("counts", "spread")),
     ("zero", "fill"),
 }
 

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from flagpool._kernels.gather import gathered
-from flagpool._kernels.indexing import bounds, device_function, fetch, kernel, locate, static, window
+from flagpool._kernels.indexing import bounds, device_function, divide, fetch, kernel, locate, static, window
 from flagpool._kernels.memory import as_index, offset_of
 from flagpool._kernels.reductions.winners import forward_windows
 
@@ -49,7 +49,7 @@ def scatter(
 def _windows_of_line(cell: tl.tensor, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """The range of windows that reach a cell's line: its position along the outermost pooled axis."""
     A: tl.constexpr = SPEC.slab_axis
-    _, line_cells, line_windows = fetch(scalars, static(SPEC.slabs), SPEC.wide)
+    line_cells, line_windows = fetch(scalars, static(SPEC.slabs), SPEC.wide)[1:3]
     size = fetch(scalars, static(SPEC.sizes), SPEC.wide)[A]
     source = fetch(scalars, static(SPEC.axes[A].windows), SPEC.wide)[0]
     line = cell // line_cells
@@ -65,11 +65,12 @@ def _named_cells(winners: tl.tensor, windows: tl.tuple, scalars: tl.tuple, SPEC:
     winner = as_index(tl.load(winners + offset_of(windows, strides, static(SPEC.strides[2]), SPEC.ptx)), strides[0])
     sizes = fetch(scalars, static(SPEC.sizes), SPEC.wide)
     strides = fetch(scalars, static(SPEC.index_strides), SPEC.wide)
-    positions = []
+    divisors, positions = fetch(scalars, static(SPEC.slabs), SPEC.wide)[3:], []
+    EACH: tl.constexpr = len(divisors) // len(windows)
     for a in tl.static_range(len(windows)):
         position = windows[a]
         if SPEC.axes[a].step == 0:
-            position = winner // tl.maximum(strides[a], 1)
+            position, _ = divide(winner, divisors[a * EACH : (a + 1) * EACH])
         winner -= position * strides[a]
         if SPEC.axes[a].winners == "offset":
             step, start = forward_windows(scalars, a, SPEC)

@@ -51,7 +51,7 @@ class AxisSpec:
 class KernelSpec:
     """A program computes `program_blocks` blocks in each of `planes` planes, as a tile of [height, width]."""
 
-    kernel: str  # gather, walk, scatter, redo or fill
+    kernel: str  # gather, walk, scatter, spread, redo or fill
     reduction: str
     wide: bool  # 64-bit offsets
     warps: int
@@ -100,7 +100,7 @@ class KernelSpec:
     sharing: ArgRefs = ArgRefs()  # a window's taps, the rows between two, and the largest power of two below the taps
     leftover: ArgRefs = ArgRefs()  # a bound on what is left of a winner; what a shared cell and a shared tap add to it
     rotation: ArgRefs = ArgRefs()  # for the winners that are read: a factor, then a divisor
-    slabs: ArgRefs = ArgRefs()  # the cells of dst; those at one position of `slab_axis`, and the windows there
+    slabs: ArgRefs = ArgRefs()  # dst's cells; its cells and windows at one `slab_axis`; the index strides as divisors
     sizes: ArgRefs = ArgRefs()  # these have an entry for each axis
     index_strides: ArgRefs = ArgRefs()
     strides: tuple[ArgRefs, ...] = ()  # by role

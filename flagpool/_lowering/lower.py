@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from flagpool._kernels.spec import ArgRefs, AxisSpec, KernelSpec, Offsets
 from flagpool._lowering.footprint import reduce_stages, routing_stage
-from flagpool._lowering.scalars import COMPILED_IN, INT32_LIMIT, PASSED, ScalarArgs
+from flagpool._lowering.scalars import COMPILED_IN, INT32_LIMIT, PASSED, ScalarArgs, joined
 from flagpool._lowering.schedule import PLAIN, Schedule
 from flagpool._lowering.tiling import Tiling
 from flagpool._problem.operands import DST, DST_WINNERS, FLAG, I64, ROLES, SRC, SRC_WINNERS
@@ -103,7 +103,7 @@ class _Lowering:
             reduction=problem.reduction.name,
             wide=scalars.wide,
             warps=schedule.warps,
-            height=schedule.rows * (1 if neighbours else planes),
+            height=t.height,
             width=planes if neighbours else 1,
             program_blocks=t.program_blocks,
             axes=tuple(map(self._axis, t.axes)),
@@ -148,7 +148,7 @@ class _Lowering:
             else ArgRefs(),
             leftover=self._leftover() if routes and t.fields > 1 else scalars.refs([(0, COMPILED_IN)]),
             rotation=self._rotation(),
-            slabs=scalars.passed(problem.outputs, *t.line) if t.slab else ArgRefs(),
+            slabs=self._slabs() if t.slab else ArgRefs(),
             sizes=scalars.refs(map(self._size, t.axes)),
             index_strides=self._index_strides(),
             strides=tuple(map(self._strides, (SRC, DST, SRC_WINNERS, DST_WINNERS))),
@@ -222,8 +222,12 @@ class _Lowering:
     def _rotation(self) -> ArgRefs:
         if not self.problem.rotation:
             return ArgRefs()
-        factor, divisor = self.scalars.passed(self.problem.rotation[1]), self.scalars.divisor(self.problem.rotation[0])
-        return ArgRefs(factor.indices + divisor.indices, factor.factors + divisor.factors)
+        return joined(self.scalars.passed(self.problem.rotation[1]), self.scalars.divisor(self.problem.rotation[0]))
+
+    def _slabs(self) -> ArgRefs:
+        strides = [self._index_stride(a) * (a in self.problem.pooled) for a in self.tiling.axes]
+        divisors = [self.scalars.divisor(stride if stride > 1 else None) for stride in strides]
+        return joined(self.scalars.passed(self.problem.outputs, *self.tiling.line), *divisors)
 
     def _size(self, a: int) -> tuple[int, int]:
         t, schedule = self.tiling, self.schedule

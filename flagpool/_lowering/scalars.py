@@ -10,6 +10,10 @@ COMPILED_IN, PASSED = 0, 1  # as units; a larger one passes a value in whole vec
 _ARGUMENTS = 32  # up to Triton 3.6, each length of argument list costs a run of the C compiler
 
 
+def joined(*parts: ArgRefs) -> ArgRefs:
+    return ArgRefs(sum((part.indices for part in parts), ()), sum((part.factors for part in parts), ()))
+
+
 class ScalarArgs:
     """Collects the run-time integers, and hands out the references through which the kernel finds them."""
 

@@ -25,4 +25,4 @@ class Schedule(NamedTuple):
     walk_length: int = 0  # positions that a thread walks along the first pooled axis; 0 does not walk
     slides: bool = False  # a block's windows along the first pooled axis share the work on their common middle
     shared_axis: int = -1  # along which each thread reads one cell, and gets the rest of its window from the others
-    kernel: str = "gather"  # or scatter, redo or fill
+    kernel: str = "gather"  # or scatter, spread, redo or fill

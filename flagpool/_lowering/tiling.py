@@ -56,6 +56,13 @@ class Tiling:
         return math.prod([w.size for w in inner]), math.prod([w.source for w in inner])
 
     @property
+    def height(self) -> int:
+        """The rows that a program computes. A spread has one for each vector."""
+        if self.schedule.kernel == "spread":
+            return self.schedule.rows // self.packing()[0]
+        return self.schedule.rows * (1 if self.schedule.neighbours else self.schedule.planes)
+
+    @property
     def programs(self) -> int:
         if self.slab:
             return ceil_div(self.problem.outputs, self.slab)
@@ -123,6 +130,8 @@ class Tiling:
     def packing(self) -> tuple[int, int]:
         """How many neighbouring threads write one aligned vector, and the outermost axis that the vector crosses."""
         problem, schedule = self.problem, self.schedule
+        if schedule.kernel == "spread":
+            return VECTOR_BYTES // problem.itemsize(DST), 0
         if not schedule.pack or not all(problem.operand(role).aligned for role in problem.written):
             return 1, 0
         dense, start, lengths = 1, len(self.axes), [1]

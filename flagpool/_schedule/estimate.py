@@ -47,6 +47,7 @@ class Work(NamedTuple):
     read_bytes: float = 0
     cached_bytes: float = 0  # the scratch among them that fits in L2
     split_bytes: float = 0  # those whose line another program finishes much later
+    refetched_sectors: float = 0  # those that another program has read too, for other channels
     # Of one warp:
     lines: float = 0  # looked up in L1
     shared_words: float = 0
@@ -70,6 +71,7 @@ class Prices(NamedTuple):
     stored_sector: float
     partial_sector: float
     scattered_sector: float
+    refetched_sector: float
     line: float
     shared_word: float
     start: float
@@ -111,6 +113,7 @@ PRICES = Prices(
     stored_sector=1.3,
     partial_sector=0.04,
     scattered_sector=1.3,
+    refetched_sector=0.45,
     line=0.33,
     shared_word=0.85,
     start=670,
@@ -136,9 +139,10 @@ def seconds(work: Work, device: Device, prices: Prices = PRICES) -> float:
     read = w.read_bytes - p.cached_share * w.cached_bytes + p.split_share * w.split_bytes
     moved = p.read_byte * read + p.written_byte * w.written_bytes
     stored = p.stored_sector * w.stored_sectors + p.partial_sector * w.partial_sectors
+    repeated = p.scattered_sector * w.scattered_sectors + p.refetched_sector * w.refetched_sectors
     times = (
         (moved + p.abandoned_sector * w.abandoned_sectors) / device.gigabytes_per_second,
-        (stored + p.scattered_sector * w.scattered_sectors) / device.multiprocessors,
+        (stored + repeated) / device.multiprocessors,
         programs * w.warps * (p.line * w.lines + p.shared_word * w.shared_words),
         programs * w.warps * _ISSUE * instructions,
         programs / max(resident, 1) * lifetime,
@@ -158,6 +162,8 @@ def count(t: Tiling, device: Device) -> Work:
     # A stride beyond the window skips whole rows.
     read = problem.bytes_read * math.prod([min(w.taps * w.scale / w.step, 1) for w in t.windows[:-1]])
     written = problem.bytes_written
+    if schedule.kernel == "spread":  # its few instructions hide behind its stores
+        return Work(t.programs, schedule.warps, written, written / SECTOR, read_bytes=read, waits=1)
     copies = schedule.rows * schedule.planes / (schedule.warps * warp)  # of the block, in one thread
     vector = min(t.plane_vector(SRC), copies)  # channels in one load
     iterations, waits = _iterations(t)
@@ -182,6 +188,7 @@ def count(t: Tiling, device: Device) -> Work:
     scratch = sum([min(problem.nbytes(r), device.l2_bytes / 2) for r in problem.read if problem.operand(r).scratch])
     places = copies / (vector if schedule.neighbours else schedule.planes)
     is_tiled = schedule.neighbours and schedule.plane_axis != t.last and t.block_counts[schedule.plane_axis] > 1
+    others, later = traffic.rereads(t)
     partial = max(sectors - written / SECTOR, 0)
     return Work(
         t.programs,
@@ -191,9 +198,10 @@ def count(t: Tiling, device: Device) -> Work:
         partial_sectors=partial,
         scattered_sectors=partial * (schedule.planes > 1 and not schedule.neighbours),
         abandoned_sectors=problem.outputs / filled * ragged,
-        read_bytes=read,
+        read_bytes=read * (1 + others * (later > device.l2_bytes / 2)),
         cached_bytes=min(scratch, read),
         split_bytes=read * (is_tiled and schedule.planes * problem.itemsize(SRC) < LINE),
+        refetched_sectors=read / SECTOR * others,
         lines=loads * load.granules(t, problem.read, LINE) + store_lines,
         shared_words=2 * copies * t.results * (rounds + shuffled * len(problem.written)),
         waits=waits * (2 if t.slab else 1),

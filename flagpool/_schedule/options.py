@@ -43,6 +43,8 @@ def _options(problem: Problem, a: int, is_innermost: bool) -> list[tuple[AxisSch
     if w.scale > w.step and (problem.irregular or not can_unroll(w, False)):
         shares = (n for n in (8, 4, 2) if (n * w.step <= w.scale if routes else w.shares_one_window(n)))
         options += [AxisSchedule(n, 1 if w.shares_one_window(n) else 2) for n in itertools.islice(shares, 2)]
+        if routes and w.overlap:  # three windows then serve a block, where its cells would load two each
+            options += [AxisSchedule(n, 3) for n in (4, 2) if w.extent(n) == 3][:1]
     found = [(along, 0, False) for along in options]
     if a == problem.pooled[0] and w.slides and w.length >= _LONG and not routes:
         found += [(AxisSchedule(block, 4), 0, True) for block in (4, 8, 16)] + [(AxisSchedule(4, 2), 0, True)]

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from flagpool._lowering.tiling import Tiling
+from flagpool._problem.operands import SRC
 
 SECTOR, LINE = 32, 128  # the bytes that a cache fetches at once, and that it looks up at once
 
@@ -53,6 +54,17 @@ def spread(t: Tiling, threads: float, vector: float, loads: bool) -> list[tuple[
             found.append((a, positions * (w.step / w.scale if loads and not t.slab else 1), blocks))
             threads /= blocks
     return found
+
+
+def rereads(t: Tiling) -> tuple[float, float]:
+    """If a program takes only some of the channels in a sector: how many others fetch it, and how many bytes later."""
+    for a, axis in enumerate(t.problem.axes[:-1]):
+        if axis.strides.src == 1 and axis.windows.is_untouched and not t.schedule.neighbours:
+            programs = math.prod(t.block_counts[a + 1 :]) / t.program_blocks  # of one channel
+            readers = min(t.block_counts[a], SECTOR / t.problem.itemsize(SRC)) * min(programs, 1)
+            later = t.problem.nbytes(SRC) / math.prod(t.block_counts[:a]) if programs > 1 else 0
+            return max(readers - 1, 0), later
+    return 0, 0
 
 
 def stored_runs(t: Tiling) -> tuple[int, float]:

@@ -89,6 +89,10 @@ def _traversal_faults(t: Tiling) -> Iterator[str]:
         is_single = t.results == t.lanes == schedule.planes == schedule.vector == t.fields == 1
         if not (problem.reduction.routes and problem.pooled and is_looped and is_single and problem.is_dense(DST)):
             yield "a scatter routes to one cell of a dense dst in each thread, and finds its windows at run time"
+    if schedule.kernel == "spread":
+        is_plain = schedule == Schedule(schedule.axes, rows=schedule.rows, warps=schedule.warps, kernel="spread")
+        if not (problem.is_broadcast and is_plain and t.results == t.lanes == 1 and t.height):
+            yield "a spread copies each cell of src along a row of a dense dst, in whole vectors"
 
 
 def _sharing_faults(t: Tiling) -> Iterator[str]:

@@ -28,6 +28,17 @@ def test_global(layout):
     check(Case("adaptive_avg_pool2d", (2, 8, 6, 8), {"output_size": 1}, layout, "float16", wants=()))
 
 
+@pytest.mark.parametrize("gradient", ["like_output", "sliced", "expanded"])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((5, 49, 3, 3), "float16"), ((1, 1, 33, 65), "bfloat16"), ((3, 70, 1, 5), "float32"), ((2, 3, 1, 2), "float64")],
+    ids=str,
+)
+def test_the_vectors_of_a_global_backward_cross_from_plane_to_plane(shape, dtype, gradient):
+    case = Case("adaptive_avg_pool2d", shape, {"output_size": 1}, dtype=dtype, gradient=gradient, wants=("spread",))
+    assert check(case)[-1].passes[0].strategy == "spread"
+
+
 def test_one_channel_fits_both_formats():
     check(Case("adaptive_avg_pool2d", (2, 1, 3, 15), {"output_size": 2}, "channels_last"))
 

@@ -17,7 +17,7 @@ from tests.cases import (
     planning_only,
     specs,
 )
-from tests.choosers import preferring
+from tests.choosers import features, preferring
 
 CALLS = [
     ("max_pool1d", (2, 4, 13), {"kernel_size": 3, "stride": 1, "padding": 1}),
@@ -170,6 +170,14 @@ def test_an_index_outside_its_window_sends_its_gradient_nowhere(index):
     indices = torch.tensor([[[index, 3], [12, 10]]], device=DEVICE)
     dx = backward(torch.ones(1, 2, 2, device=DEVICE), torch.empty(1, 4, 4, device=DEVICE), indices)
     assert dx.flatten().tolist() == [float(cell in (3, 10, 12)) for cell in range(16)]
+
+
+@pytest.mark.parametrize("output_size", [(5, 9, 7), (2, 12, 6)], ids=str)
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_a_block_of_cells_shares_three_uneven_windows(output_size, layout):
+    kwargs = {"output_size": output_size}
+    case = Case("adaptive_max_pool3d", (1, 2, 7, 13, 11), kwargs, layout, data="ties", wants=("looped blocks",))
+    assert "looped blocks" in features(check(case)[-1].passes[0])
 
 
 @pytest.mark.parametrize("index", [-1, 63, 64, 2**31, 2**32 + 9, -(2**63)])

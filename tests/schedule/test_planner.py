@@ -129,6 +129,14 @@ def test_the_stride_of_a_lone_cell_bears_on_no_choice():
         assert schedules("channels_last", shape) == schedules("contiguous", shape)
 
 
+@pytest.mark.parametrize("shape", [(64, 8, 91, 17, 17), (8, 6, 1, 513, 513), (2, 3, 192, 192, 192)], ids=str)
+def test_a_global_average_reads_a_few_innermost_channels_together(shape):
+    forward, _ = plans_of(Workload("adaptive_avg_pool3d", shape, {"output_size": 1}, "channels_last"))
+    first = forward.passes[0]
+    assert first.problem.axes[first.schedule.plane_axis].strides.src == 1
+    assert first.schedule.planes >= shape[1]
+
+
 def test_a_window_far_longer_than_its_input_needs_no_large_buffer():
     workload = Workload(
         "avg_pool1d", (8192, 16, 40), {"kernel_size": 1024, "stride": 1, "padding": 512}, dtype="float16"
@@ -165,6 +173,7 @@ LOOPED = (PLAIN, ONE_CELL, ONE_CELL)
         (Schedule((PLAIN, AxisSchedule(4, 2), PLAIN), slides=True), "a cell in common"),
         (Schedule(LOOPED, shared_axis=1, rows=16), "fit in a tile"),
         (Schedule(LOOPED, kernel="scatter"), "a scatter routes"),
+        (Schedule(LOOPED, kernel="spread"), "a spread copies"),
     ],
 )
 def test_an_illegal_schedule_raises(schedule, fault):

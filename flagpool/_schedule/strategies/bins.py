@@ -11,9 +11,9 @@ _WALK = 8
 
 
 def applies(problem: Problem, device: Device) -> bool:
-    """To a pool onto a coarse grid, and to its backward. Rows that divide into whole vectors have a better way."""
+    """To a pool onto a coarse grid, and to the backward of an average. Whole vectors have a better way."""
     row, ratios = problem.axes[-1], [problem.windows[a].growth for a in problem.pooled]
-    if not problem.irregular or row.strides[:2] != (1, 1) or row.windows.is_untouched:
+    if not problem.irregular or row.strides[:2] != (1, 1) or row.windows.is_untouched or problem.reduction.routes:
         return False
     has_vectors = max(row.windows.step, row.windows.scale) <= MAX_PERIOD and max(row.windows[:2]) % 4 == 0
     return not has_vectors and len(ratios) > 1 and (max(ratios) <= 1 / 2 or min(ratios) >= 2)

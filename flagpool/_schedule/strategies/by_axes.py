@@ -29,23 +29,23 @@ def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, ..
     count, layouts = len(problem.pooled), _layouts(problem)
     cuts: tuple[int, ...] = pick("cuts", [(1, 2), (2,), (1,)] if count > 2 else [(1,)])
     copies, keeps = pick("layout", layouts if count > 1 else layouts[-1:])
-    order = pick("order", _orders(problem))
+    order = pick("order", _orders(problem, ends_alone=count - 1 in cuts))
     if problem.reduction.routes and order != problem.pooled:
-        problem, cuts = rotated(problem), tuple(sorted({*cuts, count - 1}))
+        problem = rotated(problem)
     if copies and cuts == (1,):  # the copy stands in for the cut
         cuts = ()
     groups = [()] * copies + [order[i:j] for i, j in itertools.pairwise((0, *cuts, count))]
     return chained(problem, [{a: problem.windows[a] for a in sorted(group)} for group in groups], keeps)
 
 
-def _orders(problem: Problem) -> list[tuple[int, ...]]:
+def _orders(problem: Problem, ends_alone: bool) -> list[tuple[int, ...]]:
     """Shrinking axes go first and growing ones last. Without winners, only scan order settles the sign of a zero."""
     inwards, outwards = problem.pooled, problem.pooled[::-1]
     if problem.reduction.routes:
         turned = (*inwards[1:], inwards[0])
         has_offsets = not problem.operands[FLAG] and all(problem.axes[a].index_stride for a in inwards)
         saves = _WORTH_TURNING * _buffered(problem, turned) < _buffered(problem, inwards)
-        return [turned] * (has_offsets and saves) + [inwards]
+        return [turned] * (has_offsets and ends_alone and saves) + [inwards]  # a turned axis needs its own pass
     if problem.reduction.selects and DST_WINNERS not in problem.written:
         return [outwards]
     usual = outwards if problem.reduction.selects else inwards

@@ -6,7 +6,7 @@ from flagpool._problem.problem import Problem
 from flagpool._schedule.device import Device
 from flagpool._schedule.search import Pick
 
-_CELLS_PER_WINDOW = 8  # with fewer, most sectors would be written twice
+_CELLS_PER_WINDOW = 6  # with fewer, most sectors would be written twice
 
 
 def applies(problem: Problem, device: Device) -> bool:
@@ -17,5 +17,5 @@ def applies(problem: Problem, device: Device) -> bool:
 
 def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Schedule]:
     axes = tuple(PLAIN if w.is_untouched else AxisSchedule(1, min(w.taps, 2)) for w in problem.windows)
-    warps = pick("warps", (4, 1))
+    warps = pick("warps", (4, 1, 16, 32))
     return problem, Schedule(axes, rows=warps * device.warp_size, warps=warps, kernel="scatter")
