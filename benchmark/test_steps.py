@@ -10,6 +10,7 @@ import torch
 import flagpool
 from benchmark import models, timing
 from examples import monai_lncc, registration, ssim
+from tests.cases import library
 
 PROGRAMS = {  # with the learning rate, and how closely the losses must agree
     "registration, local NCC": (registration.problem, 1e-3, 1e-3),
@@ -59,7 +60,7 @@ def test_step(record, name):
 
 
 def test_monais_loss_as_pools(record):
-    theirs = pytest.importorskip("monai.losses").LocalNormalizedCrossCorrelationLoss(kernel_size=7).cuda()
+    theirs = library("monai.losses").LocalNormalizedCrossCorrelationLoss(kernel_size=7).cuda()
     pred, target = monai_lncc.volumes()
     losses = (lambda: theirs(pred, target), lambda: monai_lncc.local_ncc_loss(pred, target, 7))
     steps = (lambda loss=loss: torch.autograd.grad(loss(), pred) for loss in losses)

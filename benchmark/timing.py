@@ -133,6 +133,7 @@ def paired(stock, ours, turns, switch):
     """Wall seconds of each, and the speed-up of `ours` under `switch`, as medians of turns: a shared CPU drifts."""
 
     def seconds(work):
+        work()  # a program repeats its step, and does not come to it straight from the switch with cold caches
         torch.cuda.synchronize()
         start = time.perf_counter()
         work()
@@ -140,11 +141,9 @@ def paired(stock, ours, turns, switch):
         return time.perf_counter() - start
 
     samples = []
-    for turn in range(-3, turns):
+    for turn in range(-1, turns):
         times = {}
         for name in ("stock", "ours")[:: 1 if turn % 2 else -1]:
-            with switch():  # leaves the CPU's caches cold, which must not befall one side only
-                pass
             with switch() if name == "ours" else contextlib.nullcontext():
                 times[name] = seconds(ours if name == "ours" else stock)
         samples += [(times["stock"], times["ours"], times["stock"] / times["ours"])] * (turn >= 0)
