@@ -47,7 +47,7 @@ def pool_of(name, module=F):
 def input_of(name, sizes=SMALL, layout="contiguous"):
     shape = sizes[int(POOLS[name][0][-2])]
     x = torch.empty_permuted(shape, memory_order(layout, len(shape)), dtype=torch.float64, device=DEVICE)
-    return x.copy_(torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64))
+    return x.normal_(generator=torch.Generator(DEVICE).manual_seed(0))
 
 
 def gradient(y, x, **options):
