@@ -1,6 +1,5 @@
 """PyTorch's own operators, for the calls that flagpool hands back."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ from flagpool._ops.operators import Operator
 from flagpool._problem.strides import dense_strides
 
 
-@functools.cache
 def aten_op(operator: Operator) -> Any:
     return getattr(torch.ops.aten, operator.name).default
 

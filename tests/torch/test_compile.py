@@ -202,6 +202,7 @@ def test_opcheck(operator):
     assert flagpool.report()[operator.name].ran
 
 
+@pytest.mark.filterwarnings("error:Dynamo detected")
 @pytest.mark.parametrize("op", ["max_pool2d", "avg_pool2d"])
 def test_functional_keeps_every_derivative_in_compiled_code(op):
     def derivatives(pool):
