@@ -115,10 +115,15 @@ def _times(workload, direction, plans):
         launches = [functools.partial(executable, *each, outs=out) for each, out in zip(copies, outs, strict=True)]
         outs[0][0].fill_(math.nan)
         times.append(round(timing.queued(launches, len(executable.plan.steps)) * 1e6, 2))
-        error = (outs[0][0] - expected).abs().max() / expected.abs().max()
-        tolerance = max(2 * torch.finfo(x.dtype).eps, 1e-3)  # a poor candidate sums millions of cells in one thread
-        assert error <= tolerance, f"{workload.name} {direction}: {executable.plan.passes}"
+        assert is_close(outs[0][0], expected), f"{workload.name} {direction}: {executable.plan.passes}"
     return times
+
+
+def is_close(result, expected):
+    """Candidates may round a tie apart. Among subnormals that step is as large as at the least normal number."""
+    kind = torch.finfo(expected.dtype)
+    tolerance = max(2 * kind.eps, 1e-3)  # a poor candidate sums millions of cells in one thread
+    return (result - expected).abs().max().item() <= tolerance * max(expected.abs().max().item(), kind.tiny)
 
 
 def _listed(results):

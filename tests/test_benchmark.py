@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmark import measure, summary
+from benchmark import measure, summary, tune
 from tests.cases import ROOT
 
 
@@ -12,6 +12,14 @@ def test_a_right_result_agrees_even_where_it_is_subnormal():
     assert measure.agrees(gradient.half(), gradient, tolerance)
     assert not measure.agrees((gradient * 1.02).half(), gradient, tolerance)
     assert not measure.agrees(torch.full_like(gradient, torch.nan).half(), gradient, tolerance)
+
+
+def test_the_tuners_candidates_may_differ_by_one_rounding_and_no_more():
+    for step, steps in ((2**-24, 60), (2**-10, 1500)):  # subnormal, and normal
+        expected = torch.tensor([steps * step, 0], dtype=torch.float16)
+        assert tune.is_close(expected + step, expected)
+        assert not tune.is_close(expected + 4 * step, expected)
+        assert not tune.is_close(expected * torch.nan, expected)
 
 
 def test_the_manual_quotes_the_stored_rows():
