@@ -15,7 +15,7 @@ from flagpool import _environment, _internals
 from flagpool._ops.layouts import FLOATS
 from flagpool._ops.operators import FAMILIES, OPERATORS, Operator
 from flagpool._torch.custom_ops import custom_op
-from flagpool._torch.stock import aten_op, with_defaults
+from flagpool._torch.stock import aten_op, blank_like, with_defaults
 
 _LARGEST_FUSED_WINDOW = 25  # Inductor unrolls windows up to this many cells
 _POOLS = ("pool", "interpolate", "local_response_norm")  # a graph that names none of these is left alone
@@ -122,6 +122,8 @@ def _rewritten(graph: _Graph, operator: Operator, own: Callable[..., Any] | None
     if args[0].device.type == graph.device_type and args[0].dtype in FLOATS:
         options = _spelled_out(operator, options)
         if not _inductor_fuses_well(graph, operator, options) and not _is_sized_by_data(tensors):
+            if operator.backward:
+                tensors = (args[0], blank_like(args[1], args[0]))
             if operator.is_max and not operator.adaptive and not graph.returns_indices:
                 return _without_indices(graph, operator, tensors, options, *indices)
             return custom_op(operator)(*tensors, *options, *indices, False)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from flagpool import _environment, _internals
 from flagpool._ops.layouts import FLOATS
@@ -14,7 +15,7 @@ from flagpool._ops.offsets import to_indices
 from flagpool._ops.operators import Operator
 from flagpool._torch import composites
 from flagpool._torch.custom_ops import DEFINED, compute, custom_name, custom_op, library
-from flagpool._torch.stock import aten_op
+from flagpool._torch.stock import aten_op, blank_like
 
 
 def pooled(operator: Operator, image: Tensor, *options: Any) -> Tensor:
@@ -79,6 +80,7 @@ def _linear(ctx: Any, vector: Tensor, backward: bool) -> Tensor:
     operator = ctx.operator._replace(backward=backward)
     image, *indices = ctx.saved_tensors
     if backward:
+        image = blank_like(image, vector) if get_proxy_mode() else image
         return apply(operator, vector, image, *([] if operator.adaptive else ctx.options), *indices, ctx.keep_layout)
     if not indices:
         return apply(operator, vector, *ctx.options, ctx.keep_layout)

@@ -21,6 +21,11 @@ def outline(tensor: Tensor) -> Layout:
     return Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
 
+def blank_like(image: Tensor, gradient: Tensor) -> Tensor:
+    """A backward reads only the layout of its input. Given the tensor, a compiler would save it or compute it again."""
+    return gradient.new_empty_strided(image.shape, image.stride())
+
+
 def safely(operator: Operator, stock: Callable[..., Any], *args: Any, **outs: Tensor) -> Any:
     """Stock CUDA's `avg_pool2d_backward` is wrong for padded channels-last input, so it never gets any."""
     if operator.name != "avg_pool2d_backward" or innermost_channels(operator, outline(args[1]), False) is None:

@@ -75,6 +75,22 @@ def test_a_compiled_max_pool_saves_only_offsets(way):
     assert_matches_the_cpu(results, lambda x: model(x, F), x)
 
 
+@pytest.mark.parametrize("way", ["enable", "functional"])
+def test_a_compiled_backward_does_not_need_the_input(way):
+    def model(x, functions=flagpool.functional if way == "functional" else F):
+        pools = functions.avg_pool2d(x, 3, 1, 1), functions.adaptive_avg_pool2d(x, 3)
+        return torch.cat([pooled.flatten() for pooled in (*pools, functions.adaptive_max_pool2d(x, 3))])
+
+    x, saved = placed(torch.randn(1, 2, 8, 8), "channels_last"), []
+    watching = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.dtype) or t, lambda t: t)
+    with flagpool.enable() if way == "enable" else contextlib.nullcontext(), watching:
+        results = both_ways(torch.compile(model, fullgraph=True), x)
+    assert [calls.ran for name, calls in flagpool.report().items() if name.endswith("backward")] == [1, 1, 1]
+    assert saved == [torch.int64]
+    assert results[1].stride() == x.stride()
+    assert_matches_the_cpu(results, lambda x: model(x, F), x)
+
+
 def test_compiled_indices_and_values_alone():
     x = torch.randn(1, 2, 6, 6, 6, device=DEVICE)
     for return_indices in (True, False):
