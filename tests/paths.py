@@ -150,6 +150,8 @@ def compile_all(name, step=1):
         assert "0xffffffffffffff80;" not in ptx, "Triton packs a negative `other` wrongly"
         assert not shifts_that_ptxas_mixes_up(ptx)
         assert not ptx or kernel.spec.kernel == "fill" or "pmevent" in ptx, "ptxas would take the loads one by one"
+        if kernel.spec.shared_axis >= 0 and kernel.spec.reduction == "mean" and not kernel.spec.transposes:
+            assert ptx.count("bar.sync") <= 2, "an exchange takes one trip through shared memory"
         print(compiled.name)
 
 

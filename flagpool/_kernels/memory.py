@@ -60,14 +60,15 @@ def offset_of(positions: tl.tuple, strides: tl.tuple, REFS: tl.constexpr, PTX: t
 def _steps(strides: tl.tuple, OFFSETS: tl.constexpr) -> tl.tuple:
     """The offsets of some points' rows, and those along a row, which tend to fit inside the instruction.
 
-    Add them to a pointer only where it is used. Triton 3.6 fails to compile a list of pointers made from one another.
+    Widening a stride once is cheaper than widening each offset. Add them to a pointer only where it is used: Triton 3.6
+    fails to compile a list of pointers made from one another.
     """
     LAST: tl.constexpr = len(strides) - 1
     outer, across = [], []
     for a in tl.static_range(LAST):
-        outer += [strides[a]]
+        outer += [strides[a].to(tl.int64)]
     for i in tl.static_range(len(OFFSETS.offsets[LAST])):
-        across += [strides[LAST] * OFFSETS.offsets[LAST][i]]
+        across += [strides[LAST].to(tl.int64) * OFFSETS.offsets[LAST][i]]
     return spread_over(strides[0] * 0, outer, OFFSETS), across
 
 

@@ -49,7 +49,8 @@ def shared_sums(cells: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tu
     the sender puts its own in. So the bits of `taps - 1`, from the top, give a run of that length.
     """
     taps, unit, bit = fetch(scalars, static(SPEC.sharing), SPEC.wide)
-    runs, length = [tl.zeros_like(cell) for cell in cells], taps * 0
+    # All zero. Plain zeros would let Triton lay them out unlike the cells, and convert through shared memory each time.
+    runs, length = [tl.where(bit > 0, 0, cell) for cell in cells], taps * 0
     while bit > 0:
         is_set, sent = (taps - 1) & bit != 0, []
         for i in tl.static_range(len(cells)):
