@@ -38,8 +38,8 @@ def _options(problem: Problem, a: int, is_innermost: bool) -> list[tuple[AxisSch
         if w.slides:
             periods = [1, 2, 4, 8] + [16] * (w.length >= _LONG)
         options += [AxisSchedule(w.scale * n) for n in periods if n < 2 * w.size / w.scale or n == 1]
-    if routes and w.slides and w.taps > SHORT:
-        options += [AxisSchedule(block, 4) for block in (4, 8)]
+    if routes and w.slides and w.length > SHORT:  # these read only windows that exist, however few those are
+        options += [AxisSchedule(block, min(w.taps, SHORT)) for block in (4, 8)]
     if w.scale > w.step and (problem.irregular or not can_unroll(w, False)):
         shares = (n for n in (8, 4, 2) if (n * w.step <= w.scale if routes else w.shares_one_window(n)))
         options += [AxisSchedule(n, 1 if w.shares_one_window(n) else 2) for n in itertools.islice(shares, 2)]

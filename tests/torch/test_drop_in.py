@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import flagpool
 from benchmark.workloads import memory_order
-from tests.cases import DEVICE, HAS_JIT_TRACE, assert_ran, library, operators_of
+from tests.cases import DEVICE, HAS_JIT_TRACE, assert_ran, instrumented, library, operators_of
+from tests.choosers import features, preferring
 
 POOLS = {
     f"{op}{dims}d{label}": (f"{op}{dims}d", arguments)
@@ -236,27 +237,52 @@ def assert_same(ours, stock):
         assert ours == stock
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore::DeprecationWarning", "ignore::FutureWarning")
+def run_scenarios(name, pool, sizes, layout):
+    """Returns how many of them work on stock: only a program that works has to keep working."""
+    worked = 0
+    for scenario in SCENARIOS:
+        try:
+            stock = scenario(pool, input_of(name, sizes, layout), contextlib.nullcontext)
+        except RuntimeError:
+            continue
+        flagpool.report(reset=True)
+        try:
+            assert_same(scenario(pool, input_of(name, sizes, layout), flagpool.enable), stock)
+            calls = flagpool.report().values()
+            assert not any(entry.handed_back for entry in calls)
+            assert any(entry.ran for entry in calls) or (name.endswith("to 1") and scenario in UNDER_A_TRANSFORM)
+        except Exception as error:
+            raise AssertionError(f"{scenario.__name__}, {layout}") from error
+        worked += 1
+    return worked
+
+
+quietly = pytest.mark.filterwarnings(
+    "ignore:There is a performance drop", "ignore::DeprecationWarning", "ignore::FutureWarning"
+)
+
+
+@quietly
 @each_size
 @pytest.mark.parametrize("name", POOLS)
 def test_as_stock(name, sizes):
-    worked = 0
-    for layout in ("contiguous", "channels_last")[: 1 + (name in COMPOSITES or DEVICE == "cuda")]:
-        for scenario in SCENARIOS:
-            try:
-                stock = scenario(pool_of(name), input_of(name, sizes, layout), contextlib.nullcontext)
-            except RuntimeError:
-                continue  # only a program that works has to keep working
-            flagpool.report(reset=True)
-            try:
-                assert_same(scenario(pool_of(name), input_of(name, sizes, layout), flagpool.enable), stock)
-                calls = flagpool.report().values()
-                assert not any(entry.handed_back for entry in calls)
-                assert any(entry.ran for entry in calls) or (name.endswith("to 1") and scenario in UNDER_A_TRANSFORM)
-            except Exception as error:
-                raise AssertionError(f"{scenario.__name__}, {layout}") from error
-            worked += layout == "contiguous"
+    assert run_scenarios(name, pool_of(name), sizes, "contiguous") >= len(SCENARIOS) - 5
+    if name in COMPOSITES or DEVICE == "cuda":
+        run_scenarios(name, pool_of(name), sizes, "channels_last")
+
+
+@quietly
+@pytest.mark.parametrize(
+    "shape",
+    [pytest.param((1, 1, 7, 6), id="small"), pytest.param((16, 64, 7, 1024), id="large", marks=pytest.mark.gpu)],
+)
+def test_as_stock_in_passes(shape):
+    """Each column has only three windows, which the backward reads in one iteration of a loop."""
+    with instrumented(preferring("by_axes", "looped blocks"), guarded=False) as plans:
+        worked = run_scenarios("max_pool2d", lambda x: F.max_pool2d(x, (5, 3), 1), {2: shape}, "contiguous")
     assert worked >= len(SCENARIOS) - 5
+    backward = [each for plan in plans for each in plan.passes if each.problem.reduction.routes]
+    assert {"handed-on winners", "looped blocks"} <= set().union(*map(features, backward))
 
 
 @pytest.mark.parametrize("patched", [True, False], ids=["enable", "functional"])
