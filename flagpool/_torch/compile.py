@@ -18,6 +18,7 @@ from flagpool._torch.custom_ops import custom_op
 from flagpool._torch.stock import aten_op, blank_like, with_defaults
 
 _LARGEST_FUSED_WINDOW = 25  # Inductor unrolls windows up to this many cells
+_WORTH_A_CALL = 2**23  # cells of a gradient, below which our kernel saves the GPU less than calling it costs the host
 _POOLS = ("pool", "interpolate", "local_response_norm")  # a graph that names none of these is left alone
 _NOT_FOLLOWED = "torch.compile does not reach flagpool on this version of torch, and compiles as it does without it"
 
@@ -121,7 +122,7 @@ def _rewritten(graph: _Graph, operator: Operator, own: Callable[..., Any] | None
         options, indices = options[:-1], options[-1:]
     if args[0].device.type == graph.device_type and args[0].dtype in FLOATS:
         options = _spelled_out(operator, options)
-        if not _inductor_fuses_well(graph, operator, options) and not _is_sized_by_data(tensors):
+        if not _is_sized_by_data(tensors) and not _inductor_fuses_well(graph, operator, options, tensors[-1]):
             if operator.backward:
                 tensors = (args[0], blank_like(args[1], args[0]))
             if operator.is_max and not operator.adaptive and not graph.returns_indices:
@@ -142,18 +143,21 @@ def _spelled_out(operator: Operator, options: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
-def _inductor_fuses_well(graph: _Graph, operator: Operator, options: Sequence[Any]) -> bool:
-    """Small windows that it can merge into their neighbours, and whose backward, if it makes one, has no overlap.
+def _inductor_fuses_well(graph: _Graph, operator: Operator, options: Sequence[Any], image: Tensor) -> bool:
+    """Small windows that it can merge into their neighbours. It is slow at the backward of those that overlap.
 
-    Its 3D backwards are slow even there, and its averages wrong under `ceil_mode`.
+    Its 3D backwards are slow even if they do not, and its averages wrong under `ceil_mode`.
     """
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
     if operator.adaptive or (operator.dims == 3 and (operator.backward or operator.is_max)):
         return False
     kernel, stride, _, *rest = options
     dilation, ceil_mode = rest[:2] if operator.is_max else ([1], rest[0])
-    makes_backward = operator.backward or (operator.is_max and graph.trains)
+    has_few_cells = statically_known_true(image.numel() < _WORTH_A_CALL)
+    is_slow = (operator.backward or graph.trains) if operator.is_max else (operator.backward and not has_few_cells)
     is_small = max(dilation) == 1 and not ceil_mode and math.prod(kernel) <= _LARGEST_FUSED_WINDOW
-    return is_small and (kernel == stride or (operator.dims == 2 and not makes_backward and max(kernel) <= 3))
+    return is_small and (kernel == stride or (operator.dims == 2 and not is_slow and max(kernel) <= 3))
 
 
 def _is_sized_by_data(tensors: Sequence[Tensor]) -> bool:

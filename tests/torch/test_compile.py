@@ -78,7 +78,7 @@ def test_a_compiled_max_pool_saves_only_offsets(way):
 @pytest.mark.parametrize("way", ["enable", "functional"])
 def test_a_compiled_backward_does_not_need_the_input(way):
     def model(x, functions=flagpool.functional if way == "functional" else F):
-        pools = functions.avg_pool2d(x, 3, 1, 1), functions.adaptive_avg_pool2d(x, 3)
+        pools = functions.avg_pool2d(x, 4, 1, 1), functions.adaptive_avg_pool2d(x, 3)
         return torch.cat([pooled.flatten() for pooled in (*pools, functions.adaptive_max_pool2d(x, 3))])
 
     x, saved = placed(torch.randn(1, 2, 8, 8), "channels_last"), []
@@ -89,6 +89,19 @@ def test_a_compiled_backward_does_not_need_the_input(way):
     assert saved == [torch.int64]
     assert results[1].stride() == x.stride()
     assert_matches_the_cpu(results, lambda x: model(x, F), x)
+
+
+def test_inductor_keeps_the_backward_of_a_small_average(monkeypatch):
+    def model(x):
+        return F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
+
+    monkeypatch.setattr(compiling, "_WORTH_A_CALL", 100)
+    for channels, expected in ((1, ()), (2, ("avg_pool2d_backward",))):
+        x = torch.randn(1, channels, 8, 8, device=DEVICE)
+        with flagpool.enable():
+            results = both_ways(torch.compile(model, dynamic=False), x)
+        assert_ran(*expected)
+        assert_matches_the_cpu(results, model, x)
 
 
 def test_compiled_indices_and_values_alone():
