@@ -14,7 +14,7 @@ from flagpool._ops.contract import Call, backward_of, describe
 from flagpool._ops.operators import Operator
 from flagpool._torch.stock import outline
 
-HELD_OUT_SEED = 20261227  # the planner is tuned on other seeds; after tuning on this one, change it
+HELD_OUT_SEED = 20261229  # the planner is tuned on other seeds; after tuning on this one, change it
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,6 @@ from flagpool._schedule.traffic import LINE, SECTOR, Access
 class Instructions(NamedTuple):
     """A thread's work, by kind. As prices, they are the instructions that each kind takes."""
 
-    axes: float = 0  # finding a block's position
     windows: float = 0  # finding a window at run time
     iterations: float = 0
     steps: float = 0  # of a walk
@@ -31,8 +30,9 @@ class Instructions(NamedTuple):
     winners: float = 0  # keeping that of a maximum, or settling a tie by it
     routings: float = 0
     leftovers: float = 0  # handing on the rest of a winner
-    counts: float = 0  # a window's own divisor
     shuffles: float = 0
+    counts: float = 0  # a window's own divisor
+    recounts: float = 0  # the same for each result of a pack: Triton packs a lone cell before it divides
 
 
 class Work(NamedTuple):
@@ -41,13 +41,13 @@ class Work(NamedTuple):
     # Of the whole launch:
     written_bytes: float
     stored_sectors: float
-    partial_sectors: float = 0  # those that a store leaves part of,
-    scattered_sectors: float = 0  # from a thread that writes to other planes before it is back,
-    abandoned_sectors: float = 0  # or that its program does not fill at once, so that L2 reads the rest from memory
+    scattered_sectors: float = 0  # those that a thread leaves part of, to write to other planes
+    abandoned_sectors: float = 0  # those that a program does not fill at once, so that L2 reads the rest from memory
     read_bytes: float = 0
     cached_bytes: float = 0  # the scratch among them that fits in L2
-    split_bytes: float = 0  # those whose line another program finishes much later
+    split_bytes: float = 0  # read or written, whose line another program finishes much later
     refetched_sectors: float = 0  # those that another program has read too, for other channels
+    requests: float = 0  # to L2, one for each line that a load of channels touches
     # Of one warp:
     lines: float = 0  # looked up in L1
     shared_words: float = 0
@@ -69,9 +69,9 @@ class Prices(NamedTuple):
     split_share: float
     abandoned_sector: float
     stored_sector: float
-    partial_sector: float
     scattered_sector: float
     refetched_sector: float
+    request: float
     line: float
     shared_word: float
     start: float
@@ -89,43 +89,43 @@ class Prices(NamedTuple):
 _ISSUE = 0.14  # nanoseconds for a warp's instruction: four a cycle
 PRICES = Prices(
     Instructions(
-        axes=0.74,
-        windows=30,
-        iterations=7.2,
-        steps=44,
-        rows=2,
-        accesses=5.3,
+        windows=31,
+        iterations=7.3,
+        steps=45,
+        rows=2.1,
+        accesses=5.2,
         cells=1.2,
-        sums=0.44,
-        maxima=4.2,
-        winners=1.8,
-        routings=1.8,
+        sums=0.45,
+        maxima=4.3,
+        winners=1.9,
+        routings=1.9,
         leftovers=2.3,
-        counts=7.8,
+        counts=7.7,
         shuffles=4.9,
+        recounts=11,
     ),
     launch=1700,
     read_byte=1.2,
-    written_byte=0.97,
+    written_byte=0.98,
     cached_share=0.28,
-    split_share=0.14,
-    abandoned_sector=60,
+    split_share=0.12,
+    abandoned_sector=120,
     stored_sector=1.3,
-    partial_sector=0.04,
-    scattered_sector=1.3,
-    refetched_sector=0.45,
-    line=0.33,
-    shared_word=0.85,
-    start=670,
+    scattered_sector=1.8,
+    refetched_sector=0.72,
+    request=0.82,
+    line=0.34,
+    shared_word=0.84,
+    start=640,
     wait=390,
-    barrier=5.5,
+    barrier=5.6,
     serial=2,
     registers=27,
-    loaded_register=0.48,
-    kept_register=0.98,
-    overlap=4.2,
+    loaded_register=0.43,
+    kept_register=1,
+    overlap=4.1,
     overlappers=4.3,
-    tail=0.48,
+    tail=0.51,
 )
 
 
@@ -138,11 +138,11 @@ def seconds(work: Work, device: Device, prices: Prices = PRICES) -> float:
     lifetime = p.start + p.wait * w.waits + p.barrier * w.warps * w.barriers + p.serial * instructions
     read = w.read_bytes - p.cached_share * w.cached_bytes + p.split_share * w.split_bytes
     moved = p.read_byte * read + p.written_byte * w.written_bytes
-    stored = p.stored_sector * w.stored_sectors + p.partial_sector * w.partial_sectors
-    repeated = p.scattered_sector * w.scattered_sectors + p.refetched_sector * w.refetched_sectors
+    stored = p.stored_sector * w.stored_sectors + p.scattered_sector * w.scattered_sectors
+    fetched = p.request * w.requests + p.refetched_sector * w.refetched_sectors
     times = (
         (moved + p.abandoned_sector * w.abandoned_sectors) / device.gigabytes_per_second,
-        (stored + repeated) / device.multiprocessors,
+        (stored + fetched) / device.multiprocessors,
         programs * w.warps * (p.line * w.lines + p.shared_word * w.shared_words),
         programs * w.warps * _ISSUE * instructions,
         programs / max(resident, 1) * lifetime,
@@ -176,6 +176,7 @@ def count(t: Tiling, device: Device) -> Work:
 
     channels = vector * schedule.neighbours
     load = Access(vector * t.cells / t.loads, traffic.spread(t, warp, channels, loads=True))
+    load_lines = load.granules(t, problem.read, LINE)
     storers = min(warp * pack / t.lanes, t.program_blocks) if transposes else warp * pack / t.lanes
     alignment, filled = traffic.stored_runs(t)
     spread = traffic.spread(t, storers, 0 if transposes else channels, loads=False)
@@ -189,20 +190,19 @@ def count(t: Tiling, device: Device) -> Work:
     places = copies / (vector if schedule.neighbours else schedule.planes)
     is_tiled = schedule.neighbours and schedule.plane_axis != t.last and t.block_counts[schedule.plane_axis] > 1
     others, later = traffic.rereads(t)
-    partial = max(sectors - written / SECTOR, 0)
     return Work(
         t.programs,
         schedule.warps,
         written_bytes=written,
         stored_sectors=sectors,
-        partial_sectors=partial,
-        scattered_sectors=partial * (schedule.planes > 1 and not schedule.neighbours),
+        scattered_sectors=max(sectors - written / SECTOR, 0) * (schedule.planes > 1 and not schedule.neighbours),
         abandoned_sectors=problem.outputs / filled * ragged,
         read_bytes=read * (1 + others * (later > device.l2_bytes / 2)),
         cached_bytes=min(scratch, read),
-        split_bytes=read * (is_tiled and schedule.planes * problem.itemsize(SRC) < LINE),
+        split_bytes=(read + written * (not transposes)) * (is_tiled and schedule.planes * problem.itemsize(SRC) < LINE),
         refetched_sectors=read / SECTOR * others,
-        lines=loads * load.granules(t, problem.read, LINE) + store_lines,
+        requests=read / problem.bytes_read * problem.inputs / load.elements * load_lines * schedule.neighbours,
+        lines=loads * load_lines + store_lines,
         shared_words=2 * copies * t.results * (rounds + shuffled * len(problem.written)),
         waits=waits * (2 if t.slab else 1),
         barriers=2 * (rounds + min(shuffled, steps) + (t.lanes > 1)),
@@ -228,7 +228,6 @@ def _instructions(
     counted = [t.footprints[a] for a in t.axes if problem.axes[a].counts]
     counts = sum([len(f.cells if reduction.weighs else f.windows) for f in counted])
     return Instructions(
-        axes=places * len(t.axes),
         windows=places * (looped * (2 * iterations + 1 if t.slab else 1) + schedule.walk_length),
         iterations=iterations * looped * t.loops,
         steps=iterations * (schedule.walk_length > 0),
@@ -242,6 +241,7 @@ def _instructions(
         leftovers=(combines + 2 * copies * t.results * exchanges) * reduction.routes * (t.fields - 1),
         counts=places * counts * (iterations if reduction.weighs and t.loops else 1),
         shuffles=copies * t.results * math.log2(t.lanes) * (3 if reduction.selects else 1),
+        recounts=counts * (t.packing()[0] - 1) * (t.cells == 1),
     )
 
 

@@ -13,6 +13,7 @@ from flagpool._schedule.search import Pick
 SHORT = 4  # taps, up to which one iteration takes a whole run-time window
 _LONG = 7  # taps, from which a sliding block is worth a loop of its own
 _LONGEST_WALK = 15  # taps
+_DEEP = 32  # loads in flight, which keep memory busy even if each is of one narrow cell
 
 
 def traversal(problem: Problem, axes: Sequence[int], pick: Pick) -> Schedule:
@@ -73,4 +74,14 @@ def with_lanes(problem: Problem, schedule: Schedule, share: float, most: int, pi
         while axes[a].taps and added < most and share * added < 1 and 2 * axes[a].lanes * vector <= w.taps:
             along = looped(problem, w, 2 * axes[a].lanes, vector)
             axes[a], added = along._replace(taps=min(along.taps, axes[a].taps)), 2 * added
+    return schedule._replace(axes=tuple(axes))
+
+
+def deepened(problem: Problem, schedule: Schedule, vector: int) -> Schedule:
+    """A thread that sums one long run, and cannot load it in vectors, makes up for that with more loads at once."""
+    if not problem.is_sum or len(problem.pooled) != 1 or vector > 1 or schedule.slides:
+        return schedule
+    (a,), axes = problem.pooled, list(schedule.axes)
+    if axes[a].taps and problem.windows[a].taps >= _DEEP * axes[a].lanes:
+        axes[a] = axes[a]._replace(taps=_DEEP)
     return schedule._replace(axes=tuple(axes))

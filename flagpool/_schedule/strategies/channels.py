@@ -1,6 +1,7 @@
 """Each cell is a vector of channels, as channels-last tensors want. The store transposes a contiguous result."""
 
 import functools
+import itertools
 import math
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from flagpool._problem.operands import DST, SRC
 from flagpool._problem.problem import Problem
 from flagpool._problem.windows import power_of_two
 from flagpool._schedule.device import Device
-from flagpool._schedule.options import traversal, with_lanes
+from flagpool._schedule.options import deepened, traversal, with_lanes
 from flagpool._schedule.search import Pick
 
 _LINE_BYTES = 128
@@ -36,6 +37,7 @@ def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Sc
     problem, axis, vector, planes = tile(problem, pick)
     schedule = traversal(problem, problem.pooled, pick)
     schedule = with_lanes(problem, schedule, device.share(problem.outputs / vector), _MOST_LANES, pick)
+    schedule = deepened(problem, schedule, vector)
     lanes = math.prod([along.lanes for along in schedule.axes])
     transposes = problem.axes[axis].strides.dst != 1
     pack = transposes and lanes == 1 and 2 * problem.outputs > problem.inputs
@@ -54,7 +56,7 @@ def tile(problem: Problem, pick: Pick) -> tuple[Problem, int, int, int]:
     Either threads follow memory, or a tile is part of a cache line by positions that share halos or sectors of dst.
     """
     axis, vectors, widths, reordered = _tiles(problem)
-    vector, width = pick("vector", vectors), pick("width", widths)
+    vector, width = pick("tile", list(itertools.product(vectors, widths)))  # a wide one of each may pay only together
     if width and axis == len(problem.axes) - 1:
         problem, axis = reordered, problem.pooled[0]
     return problem, axis, vector, max(width, vector)

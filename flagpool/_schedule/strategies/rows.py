@@ -10,7 +10,7 @@ from flagpool._problem.problem import Problem
 from flagpool._problem.windows import ceil_div, power_of_two
 from flagpool._schedule.budget import MAX_PERIOD, can_unroll, most_repeats
 from flagpool._schedule.device import Device
-from flagpool._schedule.options import SHORT, looped, traversal, with_lanes
+from flagpool._schedule.options import SHORT, deepened, looped, traversal, with_lanes
 from flagpool._schedule.search import Pick
 from flagpool._schedule.strategies.channels import channel_axis
 
@@ -31,7 +31,7 @@ def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Sc
     schedule = traversal(problem, [a for a in problem.pooled if a != len(problem.axes) - 1], pick)
     schedule = schedule._replace(axes=(*schedule.axes[:-1], along), vector=vector)
     schedule = with_lanes(problem, schedule, device.share(problem.outputs * along.lanes), _MOST_LANES, pick)
-    return problem, _repeated(problem, schedule, device, pick)
+    return problem, _repeated(problem, deepened(problem, schedule, vector), device, pick)
 
 
 @functools.lru_cache(maxsize=1)
