@@ -154,6 +154,7 @@ def test_report():
 
 def test_eight_threads_pool_while_another_toggles():
     x = torch.arange(8.0, device=DEVICE).view(1, 2, 2, 2)
+    toggles = 3_000 if DEVICE == "cuda" else 300
     done, errors = threading.Event(), []
 
     def pool():
@@ -168,10 +169,12 @@ def test_eight_threads_pool_while_another_toggles():
     for thread in threads:
         thread.start()
     try:
-        for _ in range(3_000 if DEVICE == "cuda" else 300):
+        for toggle in range(20 * toggles):
             flagpool.enable()
             time.sleep(0)
             flagpool.disable()
+            if toggle >= toggles and len(flagpool.report()) == 2:  # a cold first call can outlast that many
+                break
     finally:
         done.set()
         for thread in threads:
