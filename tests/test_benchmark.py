@@ -23,7 +23,7 @@ def test_the_tuners_candidates_may_differ_by_one_rounding_and_no_more():
 
 
 def test_the_manual_quotes_the_stored_rows():
-    (stored,) = (ROOT / "benchmark/results").glob("*.jsonl")
+    stored = ROOT / "benchmark/results/h100.jsonl"
     manual = " ".join((ROOT / "docs/performance.md").read_text().split())
     sections = summary.sections(summary.read(stored))
     wholes = "steps", "compiled", "small steps", "peak memory"
