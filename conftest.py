@@ -33,7 +33,7 @@ def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
     elif not INTERPRETED:
-        from flagpool._runtime import replay
+        from flagpool._runtime.native import replay
 
         replay.build()  # or it would come into use halfway through
 

@@ -14,10 +14,10 @@ import pytest
 import torch
 
 from benchmark import peers, summary, timing, workloads
-from flagpool._ops.contract import describe
-from flagpool._runtime import replay
+from flagpool._ops.pools import describe
 from flagpool._runtime.build import NotCached, build
-from flagpool._runtime.executable import hardware
+from flagpool._runtime.hardware import hardware
+from flagpool._runtime.native import replay
 from flagpool._schedule.plan import plan
 
 LOG = Path("result-benchmark.log")

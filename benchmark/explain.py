@@ -9,7 +9,8 @@ import argparse
 import json
 
 from benchmark import workloads
-from flagpool._ops.contract import Declined, describe
+from flagpool._ops.calls import Declined
+from flagpool._ops.pools import describe
 from flagpool._schedule import choose
 from flagpool._schedule.device import H100
 from flagpool._schedule.plan import plan
@@ -17,30 +18,11 @@ from flagpool._schedule.plan import plan
 _LOSERS = 12
 
 
-def pass_text(each):
-    """Each axis as `source>size`, with its block, taps and lanes where those are not 1, 0 and 1; then the tile."""
-    s, axes = each.schedule, []
-    for a, (w, (block, taps, lanes)) in enumerate(zip(each.problem.windows, s.axes, strict=True)):
-        notes = [f"block {block}"] * (block > 1) + [f"taps {taps}"] * (taps > 0) + [f"lanes {lanes}"] * (lanes > 1)
-        if a == s.shared_axis:
-            notes = ["shared"]
-        elif a == s.plane_axis:
-            notes = [f"{s.planes} {'channels' if s.neighbours else 'planes'}"]
-        elif (a,) == each.problem.pooled[:1]:
-            notes = [f"walk {s.walk_length}"] if s.walk_length else notes + ["slide"] * s.slides
-        axes.append(
-            f"{w.source}>{w.size}"[: None if not w.is_untouched else len(str(w.source))]
-            + (f" ({', '.join(notes)})" if notes else "")
-        )
-    tile = [f"vector {s.vector}"] * (s.vector > 1) + [f"{s.rows} rows", f"{s.warps} warps"] + ["packed"] * s.pack
-    return f"{each.strategy}: {' x '.join(axes)}; {', '.join(tile)}"
-
-
 def snapshot():
     for workload in workloads.load(sets=("listed", "field")):
         for direction in workload.directions:
             yield f"{workload.name}, {direction}"
-            yield from (f"  {pass_text(each)}" for each in plan(describe(workload.call(direction))[0], H100).passes)
+            yield from (f"  {each}" for each in plan(describe(workload.call(direction))[0], H100).passes)
 
 
 def explanation(workload, direction):
@@ -64,11 +46,11 @@ def explanation(workload, direction):
             for role in each.problem.written
             if each.problem.operand(role).scratch
         ]
-        yield f"    {pass_text(each)}; {step.launch.programs} programs" + "".join(f"; into {text}" for text in buffers)
+        yield f"    {each}; {step.launch.programs} programs" + "".join(f"; into {text}" for text in buffers)
     losers = [candidate for candidate in choose.candidates(problem, H100) if candidate.passes != chosen.passes]
     yield f"  lost: {len(losers)}"
     for candidate in losers[:_LOSERS]:
-        yield f"    {candidate.seconds * 1e6:8.1f} µs  " + "\n                 ".join(map(pass_text, candidate.passes))
+        yield f"    {candidate.seconds * 1e6:8.1f} µs  " + "\n                 ".join(map(str, candidate.passes))
 
 
 def main(argv=None):

@@ -15,7 +15,7 @@ def _prepared(workload, replays):
     inputs = [workload.input() for _ in range(timing.copies(workload.bytes_moved()))]
     # Contiguous float32, because stock CUDA is wrong for some channels-last calls and rounds halves badly.
     x = inputs[0].float().contiguous().detach().requires_grad_()
-    y, result = workload.pool(x), workload.call("backward").tensors[0]
+    y, result = workload.pool(x), workload.call("backward").grad_output
     like = torch.empty_strided(result.shape, result.strides, dtype=result.dtype, device="cuda")
     pairs = [(each, torch.randn_like(like).view(y.shape)) for each in inputs]
     expected = {"backward": torch.autograd.grad(y, x, pairs[0][1].float().contiguous())[0]}
@@ -51,7 +51,7 @@ def measure(benchmark, config, workload, direction):
         replay = captured(peers.ours, rounding)
         assert replay, "flagpool's result is wrong"
         ran = [bool(calls.ran and not calls.handed_back) for calls in flagpool.report().values()]
-        assert ran == [True] * (2 if direction == "backward" else 1)
+        assert ran == [True] * (2 if direction == "backward" and not workload.is_global else 1)
         benchmark.pedantic(timing.CLOCK.advance, (replay,), rounds=replays, warmup_rounds=config.getoption("--warmup"))
         del replay
         row = {"flagpool": _us(benchmark.stats.stats.median), "floor": _us(floor)}

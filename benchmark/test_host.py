@@ -41,7 +41,8 @@ def test_host_cost(record, name, backward):
 
     flagpool.report(reset=True)
     stock, ours, speed_up = timing.paired(calls, calls, 41, flagpool.enable)
-    assert [calls.ran for calls in flagpool.report().values()] == [2 * 42 * repeats] * (1 + backward)
+    operators = 2 if backward and name != "adaptive_avg_pool3d(x, 1)" else 1
+    assert [calls.ran for calls in flagpool.report().values()] == [2 * 42 * repeats] * operators
     times = {"PyTorch µs": round(stock / repeats * 1e6, 1), "flagpool µs": round(ours / repeats * 1e6, 1)}
     record({"table": "host", "call": name + " and its backward" * backward, **times, "ratio": round(1 / speed_up, 2)})
 

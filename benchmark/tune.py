@@ -22,9 +22,11 @@ import torch
 from benchmark import summary, timing, workloads
 from flagpool._lowering.schedule import AxisSchedule, Schedule
 from flagpool._lowering.tiling import Tiling
-from flagpool._ops.contract import describe
+from flagpool._ops.pools import describe
+from flagpool._problem.operands import SRC, SRC_WINNERS
 from flagpool._runtime.build import build
-from flagpool._runtime.executable import Executable, hardware
+from flagpool._runtime.executable import Executable
+from flagpool._runtime.hardware import hardware
 from flagpool._schedule import choose, estimate, series, single
 from flagpool._schedule.device import Device
 from flagpool._schedule.plan import assembled
@@ -107,12 +109,15 @@ def _times(workload, direction, plans):
     operands = [x]
     if direction == "backward":  # the winners must be genuine
         problem, device = _problem(workload, "forward"), hardware(x.device)[0]
-        operands = _listed(loaded(assembled(problem, choose.choose(problem, device).passes, device), forward)(x))
-    copies = [[each.clone() for each in operands] for _ in range(min(timing.copies(workload.bytes_moved()), 12))]
-    outs = [_listed(loaded(plans[0], call)(*each)) for each in copies]
+        operands = _listed(loaded(assembled(problem, choose.choose(problem, device).passes, device), forward)({SRC: x}))
+    copies = [
+        dict(zip((SRC, SRC_WINNERS), map(torch.clone, operands), strict=False))
+        for _ in range(min(timing.copies(workload.bytes_moved()), 12))
+    ]
+    outs = [_listed(loaded(plans[0], call)(each)) for each in copies]
     expected, times = outs[0][0].clone(), []
     for executable in (loaded(plan, call) for plan in plans):
-        launches = [functools.partial(executable, *each, outs=out) for each, out in zip(copies, outs, strict=True)]
+        launches = [functools.partial(executable, each, outs=out) for each, out in zip(copies, outs, strict=True)]
         outs[0][0].fill_(math.nan)
         times.append(round(timing.queued(launches, len(executable.plan.steps)) * 1e6, 2))
         assert is_close(outs[0][0], expected), f"{workload.name} {direction}: {executable.plan.passes}"

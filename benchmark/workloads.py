@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 
 from benchmark import sweep
-from flagpool._ops.contract import Call, backward_of, describe
-from flagpool._ops.operators import Operator
+from flagpool._ops.calls import Call
+from flagpool._ops.operators import FAMILY_OF, Form, Operator, Options
+from flagpool._ops.pools import backward_of, describe
 from flagpool._torch.stock import outline
 
 HELD_OUT_SEED = 20261229  # the planner is tuned on other seeds; after tuning on this one, change it
@@ -42,6 +43,11 @@ class Workload:
     def has_indices(self):
         """Whether the caller asks for them, or PyTorch's function always makes them."""
         return self.op.startswith("adaptive_max") or self.kwargs.get("return_indices", False)
+
+    @property
+    def is_global(self):
+        """Whether it is an average that PyTorch turns into `mean`. Under `enable()` its backward is PyTorch's."""
+        return self.op.startswith("adaptive_avg") and set(self._listed(self.kwargs["output_size"], 1)) == {1}
 
     @property
     def directions(self):
@@ -81,20 +87,18 @@ class Workload:
 
     def call(self, direction, device="cuda:0"):
         """As the planner sees it. This needs no GPU."""
-        x, kwargs, adaptive = self.input("meta"), self.kwargs, "adaptive" in self.op
+        x, family, given = self.input("meta"), FAMILY_OF[self.op], dict(self.kwargs)
         x = x.unsqueeze(-2) if self.dims == 1 else x
-        operator = Operator(self.is_max, adaptive, max(self.dims, 2), False)
-        if adaptive:
-            sizes = zip(self._listed(kwargs["output_size"], 1), x.shape[-operator.dims :], strict=True)
-            options = [[whole if size is None else size for size, whole in sizes]]
-            form = "mean" if not self.is_max and set(options[0]) == {1} else "aten"
-        else:
-            kernel, stride, padding = kwargs["kernel_size"], kwargs.get("stride"), kwargs.get("padding", 0)
-            options = [self._listed(kernel, 1), self._listed(stride or kernel, 1), self._listed(padding, 0)]
-            options += [self._listed(kwargs.get("dilation", 1), 1)] * self.is_max + [kwargs.get("ceil_mode", False)]
-            options += [kwargs.get("count_include_pad", True), kwargs.get("divisor_override")] * (not self.is_max)
-            form = "aten" if len(self.directions) == 2 else "values" if direction == "no gradient" else "offsets"
-        call = Call(operator._replace(form=form), (outline(x)._replace(device=torch.device(device)),), tuple(options))
+        for name, along_a_row in {"kernel_size": 1, "stride": 1, "padding": 0, "dilation": 1, "output_size": 1}.items():
+            if given.get(name) is not None:
+                given[name] = self._listed(given[name], along_a_row)
+        form = Form.ATEN if len(self.directions) == 2 else Form.VALUES if direction == "no gradient" else Form.OFFSETS
+        if family.is_adaptive:
+            sizes = zip(given["output_size"], x.shape[-family.dims :], strict=True)
+            given["output_size"] = [whole if size is None else size for size, whole in sizes]
+            form = Form.MEAN if self.is_global and direction == "forward" else Form.ATEN
+        image = outline(x)._replace(device=torch.device(device))
+        call = Call(Operator(family, form=form), Options.among(given), image)
         return backward_of(call, describe(call)[1]) if direction == "backward" else call
 
     def _listed(self, value, along_a_row):

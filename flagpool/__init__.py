@@ -3,9 +3,10 @@
 from flagpool import _whole_program, functional
 from flagpool._compare import compare
 from flagpool._report import report
+from flagpool._torch import compile as _compile  # noqa: F401 (it hooks into torch.compile)
 from flagpool._torch.switch import disable, enable, is_enabled
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["compare", "disable", "enable", "functional", "is_enabled", "report"]
 
 _whole_program.start_if_asked()

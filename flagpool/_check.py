@@ -1,17 +1,18 @@
 """`flagpool check`: a few pooling layers from real models, with and without flagpool."""
 
-import contextlib
-import importlib.metadata
 import os
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+import flagpool
 from flagpool import _environment
 from flagpool._report import report
-from flagpool._runtime import replay
+from flagpool._runtime.native import layout, library, replay
 from flagpool._timing import gpu_seconds
+from flagpool._torch.registration import REGISTRY
+from flagpool._torch.state import STATE
 from flagpool._torch.switch import disable, enable
 
 
@@ -37,7 +38,7 @@ def check() -> int:
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
     device = _environment.device_type()
-    print(", ".join(f"{package} {_version(package)}" for package in ("flagpool", "torch", "triton")))
+    print(f"flagpool {flagpool.__version__}, torch {torch.__version__}, triton {_triton_version()}")
     if device is None:
         print("flagpool is off: " + str(_environment.obstacle()))
         return 1
@@ -100,21 +101,26 @@ def _native_replay(on_gpu: bool) -> str:
     """Builds it, even if an earlier build failed."""
     if not on_gpu:
         return "not in use: there is no GPU"
-    with contextlib.suppress(OSError):
-        replay.path().with_suffix(".log").unlink()
-    if not replay.obstacle() and not replay.is_built():
-        print("Building native replay, which takes half a minute", flush=True)
-    replay.build()
+    library.forget_failures()
+    for _ in range(2):  # the first may find a library that has to be built again
+        if not replay.load() and not replay.obstacle():
+            print("Building native replay, which takes about a minute", flush=True)
+            replay.build()
     if not replay.load():
         return f"not in use: {replay.obstacle() or 'the build was stopped'}"
+    REGISTRY.adopt_replay()
     with enable():
         for _ in range(2):
             nn.functional.avg_pool2d(torch.ones(1, 2, 2, device="cuda"), 2)
-    return "in use" if replay.collect_tallies() else "not in use: it does not know how this Triton launches a kernel"
+    if STATE.shortfall:
+        return f"in use, but {STATE.shortfall}"
+    return "in use" if any(layout.SHARED.replays) else "not in use: it does not know how this Triton launches a kernel"
 
 
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
+def _triton_version() -> str:
+    """From the module: on ROCm its distribution goes by other names."""
+    if not _environment.has_triton():
         return "(not installed)"
+    import triton
+
+    return str(triton.__version__)

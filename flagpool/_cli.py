@@ -3,12 +3,15 @@
 import argparse
 import importlib.metadata
 import os
-import runpy
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
 
+from flagpool import _autostart
 from flagpool._check import check
-from flagpool._whole_program import start_here_and_in_children
+from flagpool._torch.switch import families_named
+from flagpool._whole_program import variables_for
 
 _TAKE_A_VALUE = ("--include", "--exclude")
 
@@ -40,17 +43,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return check()
     if not program:
         run.error("name a script, or a module after -m")
-    if options.module is None and not os.path.exists(program[0]):
-        run.error(f"can't open file {program[0]!r}")
-    arguments = {name: getattr(options, name) for name in ("include", "exclude", "keep_layout")}
     try:
-        start_here_and_in_children({**arguments, "wait": not options.no_wait}, options.report, options.compare)
+        families_named([*(options.include or ()), *(options.exclude or ())])
     except ValueError as error:
         run.error(str(error))
-    if not importlib.metadata.entry_points(group="torch.backends", name="flagpool"):
-        print("flagpool is not installed, so it reaches only the child processes that import it", file=sys.stderr)
-    _run(program, is_module=options.module is not None)
-    return 0
+    arguments = {name: getattr(options, name) for name in ("include", "exclude", "keep_layout")}
+    variables = variables_for({**arguments, "wait": not options.no_wait}, options.report, options.compare)
+    _become_python(["-m"] * (options.module is not None) + program, variables)
 
 
 def _names(listed: str) -> list[str]:
@@ -61,12 +60,14 @@ def _takes_a_value(word: str) -> bool:
     return len(word) > 2 and any(flag.startswith(word) for flag in _TAKE_A_VALUE)  # argparse allows any prefix
 
 
-def _run(program: list[str], is_module: bool) -> None:
-    """Gives the program the `sys.argv`, `sys.path` and `__main__` that python would."""
-    sys.argv = program
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(program[0]))
-    if is_module:
-        runpy.run_module(program[0], run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(program[0], run_name="__main__")
+def _become_python(words: list[str], variables: dict[str, str]) -> NoReturn:
+    """There, `import torch` switches flagpool on."""
+    if not importlib.metadata.entry_points(group="torch.backends", name="flagpool"):
+        entry_point = Path(_autostart.__file__).parent
+        places = os.environ.get("PYTHONPATH"), entry_point.parent.parent, entry_point
+        variables["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(str(place) for place in places if place))
+    if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        print("TORCH_DEVICE_BACKEND_AUTOLOAD is off, so only a process that imports flagpool uses it", file=sys.stderr)
+    launcher = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]  # Python's own options, then how it found us
+    flags = launcher[: -2 if launcher[-2:-1] == ["-m"] else -1]
+    os.execve(sys.executable, [sys.executable, *flags, *words], os.environ | variables)

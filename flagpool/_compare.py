@@ -12,18 +12,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flagpool import _environment
-from flagpool._ops.contract import INVALID, Call, Declined, describe
+from flagpool import _environment, _internals
+from flagpool._autostart import is_set
+from flagpool._ops.calls import INVALID, Call, Declined
 from flagpool._ops.layouts import Layout, layout_name
-from flagpool._ops.operators import FAMILIES
+from flagpool._ops.operators import FAMILIES, Form, Options
+from flagpool._ops.pools import describe
 from flagpool._problem.strides import dense_strides, suggests_channels_last
 from flagpool._report import table
-from flagpool._runtime import executable, replay, runner
-from flagpool._runtime.tallies import TALLIES
+from flagpool._runtime.binaries import BINARIES
+from flagpool._runtime.runner import RUNTIME
 from flagpool._timing import gpu_seconds
-from flagpool._torch.registration import Selection
+from flagpool._torch.state import STATE, Selection
 from flagpool._torch.stock import aten_op
-from flagpool._torch.switch import Switch, current, disable, enable
+from flagpool._torch.switch import Switch, disable, enable
 
 _MOST_TIMED = 200  # a program whose sizes keep changing makes thousands of distinct calls
 
@@ -62,7 +64,7 @@ def compare(step: Callable[[], object]) -> Comparison:
     The switch, the random state and the report are left as they were.
     """
     recording = Recording()
-    with _report_kept(), _random_state_kept(), enable(keep_layout=current().keep_layout):
+    with _report_kept(), _random_state_kept(), enable(keep_layout=STATE.selection.keep_layout):
         try:
             recording.start()
             step()
@@ -73,29 +75,28 @@ def compare(step: Callable[[], object]) -> Comparison:
 
 class Recording:
     def __init__(self) -> None:
-        self.counts = Counter[tuple[str, str | None]]()
-        self._calls: dict[str, Call] = {}
-        self._waited, self._outer = executable.seconds_waited, runner.observer
+        self.counts = Counter[tuple[Call, str | None]]()
+        self._waited, self._outer = BINARIES.seconds_waited, RUNTIME.observer
         self._why_untimed = _environment.obstacle() or (None if torch.cuda.is_available() else "there is no GPU")
 
     def start(self) -> None:
+        if is_set("FLAGPOOL_DISABLE") or _internals.MISSING:
+            return
         if self._why_untimed and (_environment.obstacle() or _environment.device_type() == "cuda"):
             # The kernels cannot run, but the overrides can still see the calls and hand them back.
-            Switch(
-                Selection(FAMILIES, False, "cuda" if torch.cuda.is_available() else "cpu", refusal=self._why_untimed)
-            )
+            device_type = "cuda" if torch.cuda.is_available() else "cpu"
+            Switch(Selection(frozenset(FAMILIES), False, device_type, refusal=self._why_untimed))
         elif _environment.device_type() == "cpu":
             self._why_untimed = "the kernels ran in Triton's interpreter"
-        runner.observer = self._see
-        replay.forget()
+        RUNTIME.observe(self._see)
 
     def stop(self) -> None:
-        runner.observer = self._outer
+        RUNTIME.observe(self._outer)
 
     def finish(self, span: str) -> Comparison:
         self.stop()
-        waited = executable.seconds_waited - self._waited
-        rows = [_Row(self._calls[key], count, reason) for (key, reason), count in self.counts.items()]
+        waited = BINARIES.seconds_waited - self._waited
+        rows = [_Row(call, count, reason) for (call, reason), count in self.counts.items()]
         rows.sort(key=lambda row: -row.count * _bytes_moved(row.call))
         if not self._why_untimed:
             with _report_kept(), _timing_conditions(), contextlib.suppress(KeyboardInterrupt):  # shows what it has
@@ -108,20 +109,16 @@ class Recording:
         return Comparison(rows, waited, span, self._why_untimed)
 
     def _see(self, call: Call, handed_back: str | None) -> None:
-        key = repr(call._replace(outs=()))
-        self._calls[key] = call
-        self.counts[key, handed_back] += 1
+        self.counts[call._replace(outs=()), handed_back] += 1
 
 
 @contextlib.contextmanager
 def _report_kept() -> Iterator[None]:
-    replay.collect_tallies()
-    before = copy.deepcopy(TALLIES)
+    before = copy.deepcopy(RUNTIME.ledger.tallies())
     try:
         yield
     finally:
-        replay.collect_tallies()
-        TALLIES.update(before)
+        RUNTIME.ledger.tallies().update(before)
 
 
 @contextlib.contextmanager
@@ -137,19 +134,19 @@ def _random_state_kept() -> Iterator[None]:
 @contextlib.contextmanager
 def _timing_conditions() -> Iterator[None]:
     """Most of PyTorch's backwards would refuse to run in deterministic mode."""
-    mode, observer = torch.get_deterministic_debug_mode(), runner.observer
+    mode, observer = torch.get_deterministic_debug_mode(), RUNTIME.observer
     try:
         torch.set_deterministic_debug_mode(0)
-        runner.observer = None
+        RUNTIME.observe(None)
         with torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
         torch.set_deterministic_debug_mode(mode)
-        runner.observer = observer
+        RUNTIME.observe(observer)
 
 
 def _times(call: Call) -> tuple[float, float, float]:
-    with torch.cuda.device(call.tensors[0].device):
+    with torch.cuda.device(call.input.device):
         with disable():
             stock = gpu_seconds(_repeated(call))
         with enable(keep_layout=call.keep_layout):
@@ -159,19 +156,22 @@ def _times(call: Call) -> tuple[float, float, float]:
 
 def _repeated(call: Call) -> Callable[[], object]:
     """The same call on fresh tensors, by the way that a program would come to it."""
-    operator, options = call.operator, call.options
-    pool = (
-        aten_op(operator._replace(backward=False))
-        if operator.form == "aten"
-        else getattr(torch.ops.aten, operator.family)
-    )
-    image = _filled(call.tensors[operator.backward]).requires_grad_(operator.backward or operator.form == "offsets")
+    operator, forward = call.operator, call.operator._replace(backward=False)
+    pool = aten_op(forward) if operator.form == Form.ATEN else getattr(torch.ops.aten, operator.family.name)
+    image = _filled(call.input).requires_grad_(operator.backward or operator.form == Form.OFFSETS)
+    arguments = forward.listed(_options(call), input=image)
     if not operator.backward:
-        return lambda: pool(image, *options)
-    gradient = _filled(call.tensors[0])
-    result = pool(image, *([gradient.shape[-operator.dims :]] if operator.adaptive else options))
+        return lambda: pool(*arguments)
+    gradient, result = _filled(call.source), pool(*arguments)
     result = result[0] if isinstance(result, tuple) else result
     return lambda: torch.autograd.grad(result, image, gradient, retain_graph=True)
+
+
+def _options(call: Call) -> Options:
+    """Those of the forward."""
+    if call.operator.backward and call.operator.family.is_adaptive:
+        return Options(output_size=tuple(call.source.shape[-call.operator.family.dims :]))
+    return call.options
 
 
 def _filled(layout: Layout) -> Tensor:
@@ -189,20 +189,19 @@ def _bytes_moved(call: Call) -> int:
         results = describe(call)[1]
     except Declined:
         results = ()
-    moved = (call.tensors[0], *call.tensors[2:], *results)
+    moved = filter(None, (call.source, call.winners, *results))
     return sum(
         math.prod(t.shape) * t.dtype.itemsize
         for t in moved
-        if call.operator.form == "aten" or t.dtype.is_floating_point
+        if call.operator.form == Form.ATEN or t.dtype.is_floating_point
     )
 
 
 def _cells(row: _Row) -> tuple[str, ...]:
-    operator, options = row.call.operator, row.call.options
-    image = row.call.tensors[operator.backward]
-    if operator.adaptive and operator.backward:
-        options = (list(row.call.tensors[0].shape[-operator.dims :]),)
-    arguments = ", ".join("x".join(map(str, each)) or "-" if isinstance(each, list) else str(each) for each in options)
+    operator, image, options = row.call.operator, row.call.input, _options(row.call)
+    values = {name: getattr(options, name) for name in operator.family.options}
+    given = (value for name, value in values.items() if value != Options._field_defaults[name])
+    arguments = ", ".join("x".join(map(str, each)) if isinstance(each, tuple) else str(each) for each in given)
     times = ("", "", "")
     if row.times:
         stock, ours, floor = row.times

@@ -5,7 +5,8 @@ import importlib.util
 
 import torch
 
-from flagpool._interpreter import interpreting, is_set
+from flagpool import _internals
+from flagpool._autostart import interpreting, is_set
 
 
 def device_type() -> str | None:
@@ -16,7 +17,9 @@ def device_type() -> str | None:
 def obstacle() -> str | None:
     if is_set("FLAGPOOL_DISABLE"):
         return "FLAGPOOL_DISABLE is set"
-    if not interpreting() and not torch.backends.cuda.is_built():
+    if _internals.MISSING:
+        return f"torch {torch.__version__} lacks {', '.join(_internals.MISSING)}"
+    if not torch.backends.cuda.is_built() and not interpreting():
         return "this build of torch has no GPU support"
     return None if has_triton() else "Triton is missing"
 

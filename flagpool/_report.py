@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from flagpool import _environment
-from flagpool._runtime import replay
-from flagpool._runtime.tallies import TALLIES, Calls
-from flagpool._torch import compile as compiling
-from flagpool._torch import registration
+from flagpool._runtime.ledger import Calls
+from flagpool._runtime.runner import RUNTIME
+from flagpool._torch.state import STATE
 
 
 class Report(Mapping[str, Calls]):
@@ -28,7 +27,7 @@ class Report(Mapping[str, Calls]):
         return len(self._calls)
 
     def __repr__(self) -> str:
-        return "\n".join(filter(None, (self._table() if self else _nothing_seen(), compiling.shortfall)))
+        return "\n".join(filter(None, (self._table() if self else _nothing_seen(), STATE.shortfall)))
 
     def _table(self) -> str:
         rows = [("operator", "flagpool", "PyTorch", "reason")]
@@ -40,9 +39,8 @@ class Report(Mapping[str, Calls]):
 
 def report(*, reset: bool = False) -> Report:
     """The pooling calls that flagpool has seen in this process. `reset=True` also starts the counts afresh."""
-    replay.collect_tallies()
     seen = {}
-    for name, tally in TALLIES.items():
+    for name, tally in RUNTIME.ledger.tallies().items():
         if tally.ran or tally.handed_back:
             seen[name] = Calls(tally.ran, Counter(dict(tally.handed_back)))
         if reset:
@@ -61,6 +59,6 @@ def _nothing_seen() -> str:
     reason = _environment.obstacle()
     if not reason and _environment.device_type() == "cuda" and not torch.cuda.device_count():
         reason = "there is no GPU"
-    if not reason and not registration.was_ever_installed:
+    if not reason and not STATE.was_ever_on:
         reason = "it was never enabled"
     return "flagpool saw no pooling calls" + (f": {reason}" if reason else "")

@@ -7,58 +7,56 @@ import os
 import sys
 from typing import Any
 
+from flagpool._autostart import is_set
 from flagpool._compare import Recording
-from flagpool._interpreter import is_set
 from flagpool._report import report
 from flagpool._torch.switch import enable
 
 _OPTIONS = "_FLAGPOOL_RUN"
 
-_options: dict[str, Any] = {}
-_recording: Recording | None = None
-_has_spoken = False
 
-
-def start_here_and_in_children(arguments: dict[str, Any], reports: bool, compares: bool) -> None:
+def variables_for(arguments: dict[str, Any], reports: bool, compares: bool) -> dict[str, str]:
     """`arguments` are those of `enable`."""
     options = {"enable": arguments, "reports": reports, "compares": compares, "launcher": os.getpid()}
-    os.environ.update({"FLAGPOOL_ENABLE": "1", _OPTIONS: json.dumps(options)})
-    start_if_asked()
+    return {"FLAGPOOL_ENABLE": "1", _OPTIONS: json.dumps(options)}
 
 
 def start_if_asked() -> None:
-    global _options, _recording
     if not is_set("FLAGPOOL_ENABLE"):
         return
-    _options = json.loads(os.environ.get(_OPTIONS, "{}"))
-    enable(**_options.get("enable", {}))
-    if _options.get("compares") and _recording is None:
-        _recording = Recording()
-        _recording.start()
-    if _options.get("reports") or _recording:
-        atexit.register(_speak)
-        os.register_at_fork(after_in_child=_start_afresh)
+    options = json.loads(os.environ.get(_OPTIONS, "{}"))
+    enable(**options.get("enable", {}))
+    if options.get("reports") or options.get("compares"):
+        _Speaker(options["reports"], options["compares"], options["launcher"])
+
+
+class _Speaker:
+    """Prints at exit. A child that made no pooling call, as a data loader's does not, says nothing."""
+
+    def __init__(self, reports: bool, compares: bool, launcher: int) -> None:
+        self._reports, self._launcher, self._has_spoken = reports, launcher, False
+        self._recording = Recording() if compares else None
+        if self._recording:
+            self._recording.start()
+        atexit.register(self._speak)
+        os.register_at_fork(after_in_child=self._start_afresh)
         # A forked worker leaves through os._exit, and runs only the finalizers that it has registered itself.
         multiprocessing.util.register_after_fork(
-            _speak, lambda _: multiprocessing.util.Finalize(None, _speak, exitpriority=0)
+            self, lambda _: multiprocessing.util.Finalize(None, self._speak, exitpriority=0)
         )
 
+    def _start_afresh(self) -> None:
+        report(reset=True)
+        if self._recording:
+            self._recording.counts.clear()
 
-def _start_afresh() -> None:
-    report(reset=True)
-    if _recording:
-        _recording.counts.clear()
-
-
-def _speak() -> None:
-    """A child that made no pooling call, as a data loader's does not, says nothing."""
-    global _has_spoken
-    if _has_spoken:
-        return
-    _has_spoken, is_launcher = True, _options.get("launcher") == os.getpid()
-    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK")
-    label = f"flagpool in process {os.getpid()}" + (f", rank {rank}" if rank else "")
-    if _options.get("reports") and (report() or is_launcher):
-        sys.stderr.write(f"{label}:\n{report()}\n")  # at once, so that the rows of two processes do not mix
-    if _recording and (_recording.counts or is_launcher):
-        sys.stderr.write(f"{label}:\n{_recording.finish('in all')}\n")
+    def _speak(self) -> None:
+        if self._has_spoken:
+            return
+        self._has_spoken, is_launcher = True, self._launcher == os.getpid()
+        rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK")
+        label = f"flagpool in process {os.getpid()}" + (f", rank {rank}" if rank else "")
+        if self._reports and (report() or is_launcher):
+            sys.stderr.write(f"{label}:\n{report()}\n")  # at once, so that the rows of two processes do not mix
+        if self._recording and (self._recording.counts or is_launcher):
+            sys.stderr.write(f"{label}:\n{self._recording.finish('in all')}\n")

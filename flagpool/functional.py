@@ -12,8 +12,8 @@ import torch
 from torch import SymInt, Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from flagpool._ops.operators import Operator
-from flagpool._torch import derivatives as _derivatives
+from flagpool._ops.operators import FAMILY_OF, Family, Options
+from flagpool._torch.derivatives import pooled
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -33,6 +33,7 @@ __all__ = [
 _Size = int | Sequence[int]
 _OutputSize = int | Sequence[int | None]
 _HALVES = (torch.float16, torch.bfloat16)
+_ALONG_A_ROW = {"kernel_size": 1, "stride": 1, "padding": 0, "dilation": 1, "output_size": 1}  # the lists of a 1D pool
 
 
 def avg_pool1d(
@@ -44,137 +45,144 @@ def avg_pool1d(
     count_include_pad: bool = True,
 ) -> Tensor:
     """See `torch.nn.functional.avg_pool1d`."""
-    if has_torch_function_unary(input):
-        return _overridden(avg_pool1d, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
-    return _run(False, False, 1, input, *_window(1, kernel_size, stride, padding), ceil_mode, count_include_pad, None)
+    return _pool(avg_pool1d, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
-def _average(name: str) -> Callable[..., Tensor]:
-    def pool(
-        input: Tensor,
-        kernel_size: _Size,
-        stride: _Size | None = None,
-        padding: _Size = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        divisor_override: int | None = None,
-    ) -> Tensor:
-        if has_torch_function_unary(input):
-            return _overridden(
-                pool, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-            )
-        dims = _dims(name)
-        window = _window(dims, kernel_size, stride, padding)
-        divisor = None if divisor_override is None else _integer(divisor_override)
-        return _run(False, False, dims, input, *window, ceil_mode, count_include_pad, divisor)
-
-    return _named(name, pool)
+def avg_pool2d(
+    input: Tensor,
+    kernel_size: _Size,
+    stride: _Size | None = None,
+    padding: _Size = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """See `torch.nn.functional.avg_pool2d`."""
+    return _pool(avg_pool2d, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
 
 
-def _max(name: str) -> Callable[..., Any]:
-    def pool(
-        input: Tensor,
-        kernel_size: _Size,
-        stride: _Size | None = None,
-        padding: _Size = 0,
-        dilation: _Size = 1,
-        ceil_mode: bool = False,
-        return_indices: bool = False,
-    ) -> Any:
-        if has_torch_function_unary(input):
-            return _overridden(pool, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
-        dims = _dims(name)
-        window = _window(dims, kernel_size, stride, padding)
-        return _run(True, False, dims, input, *window, _listed(dims, dilation, 1), ceil_mode, indices=return_indices)
-
-    return _named(name, pool)
+def avg_pool3d(
+    input: Tensor,
+    kernel_size: _Size,
+    stride: _Size | None = None,
+    padding: _Size = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """See `torch.nn.functional.avg_pool3d`."""
+    return _pool(avg_pool3d, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
 
 
-def _adaptive_average(name: str) -> Callable[..., Tensor]:
-    def pool(input: Tensor, output_size: _OutputSize) -> Tensor:
-        if has_torch_function_unary(input):
-            return _overridden(pool, input, output_size)
-        dims = _dims(name)
-        return _run(False, True, dims, input, _output_size(dims, input, output_size))
-
-    return _named(name, pool)
-
-
-def _adaptive_max(name: str) -> Callable[..., Any]:
-    def pool(input: Tensor, output_size: _OutputSize, return_indices: bool = False) -> Any:
-        if has_torch_function_unary(input):
-            return _overridden(pool, input, output_size, return_indices)
-        dims = _dims(name)
-        return _run(True, True, dims, input, _output_size(dims, input, output_size), indices=return_indices)
-
-    return _named(name, pool)
+def max_pool1d(
+    input: Tensor,
+    kernel_size: _Size,
+    stride: _Size | None = None,
+    padding: _Size = 0,
+    dilation: _Size = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """See `torch.nn.functional.max_pool1d`."""
+    return _pool(max_pool1d, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices=return_indices)
 
 
-def _dims(name: str) -> int:
-    """From the name, because torch.compile would make a captured integer symbolic."""
-    return int(name[-2])
+def max_pool2d(
+    input: Tensor,
+    kernel_size: _Size,
+    stride: _Size | None = None,
+    padding: _Size = 0,
+    dilation: _Size = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """See `torch.nn.functional.max_pool2d`."""
+    return _pool(max_pool2d, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices=return_indices)
 
 
-def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"See `torch.nn.functional.{name}`."
-    return function
+def max_pool3d(
+    input: Tensor,
+    kernel_size: _Size,
+    stride: _Size | None = None,
+    padding: _Size = 0,
+    dilation: _Size = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """See `torch.nn.functional.max_pool3d`."""
+    return _pool(max_pool3d, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices=return_indices)
 
 
-def _overridden(function: Callable[..., Any], input: Tensor, *options: Any) -> Any:
-    """A subclass sees one call, as it does of PyTorch's functions."""
-    return handle_torch_function(function, (input,), input, *options)
+def adaptive_avg_pool1d(input: Tensor, output_size: _OutputSize) -> Tensor:
+    """See `torch.nn.functional.adaptive_avg_pool1d`."""
+    return _pool(adaptive_avg_pool1d, input, output_size)
 
 
-def _run(is_max: bool, adaptive: bool, dims: int, input: Tensor, *options: Any, indices: bool = False) -> Any:
-    """A 1D pool is the 2D one on a single row."""
+def adaptive_avg_pool2d(input: Tensor, output_size: _OutputSize) -> Tensor:
+    """See `torch.nn.functional.adaptive_avg_pool2d`."""
+    return _pool(adaptive_avg_pool2d, input, output_size)
+
+
+def adaptive_avg_pool3d(input: Tensor, output_size: _OutputSize) -> Tensor:
+    """See `torch.nn.functional.adaptive_avg_pool3d`."""
+    return _pool(adaptive_avg_pool3d, input, output_size)
+
+
+def adaptive_max_pool1d(input: Tensor, output_size: _OutputSize, return_indices: bool = False) -> Any:
+    """See `torch.nn.functional.adaptive_max_pool1d`."""
+    return _pool(adaptive_max_pool1d, input, output_size, return_indices=return_indices)
+
+
+def adaptive_max_pool2d(input: Tensor, output_size: _OutputSize, return_indices: bool = False) -> Any:
+    """See `torch.nn.functional.adaptive_max_pool2d`."""
+    return _pool(adaptive_max_pool2d, input, output_size, return_indices=return_indices)
+
+
+def adaptive_max_pool3d(input: Tensor, output_size: _OutputSize, return_indices: bool = False) -> Any:
+    """See `torch.nn.functional.adaptive_max_pool3d`."""
+    return _pool(adaptive_max_pool3d, input, output_size, return_indices=return_indices)
+
+
+def _pool(function: Callable[..., Any], input: Tensor, *arguments: Any, **indices: bool) -> Any:
+    """`arguments` are in ATen's order. A 1D pool is the 2D one on a single row."""
+    if has_torch_function_unary(input):  # a subclass sees one call, as it does of PyTorch's functions
+        return handle_torch_function(function, (input,), input, *arguments, **indices)
+    # From the name, because torch.compile would make an integer argument symbolic.
+    family, dims = FAMILY_OF[function.__name__], int(function.__name__[-2])
     if input.dim() - dims not in (1, 2):
         raise RuntimeError(f"expected a {dims + 1}D or {dims + 2}D input, but got one of shape {list(input.shape)}")
-    if dims == 1:
-        results = _run(is_max, adaptive, 2, input.unsqueeze(-2), *options, indices=indices)
-        return (results[0].squeeze(-2), results[1].squeeze(-2)) if indices else results.squeeze(-2)
-    pool = Operator(is_max, adaptive, dims, False)
+    options = _options(dims, input, dict(zip(family.options, arguments, strict=False)))
+    return_indices = indices.get("return_indices", False)
+    if dims > 1:
+        return _run(family, input, options, return_indices)
+    results = _run(family, input.unsqueeze(-2), options, return_indices)
+    return (results[0].squeeze(-2), results[1].squeeze(-2)) if return_indices else results.squeeze(-2)
+
+
+def _run(family: Family, input: Tensor, options: Options, return_indices: bool) -> Any:
     if input.is_quantized or input.is_mkldnn or input.is_complex():  # PyTorch serves these above its leaf operators
-        stock = getattr(torch.nn.functional, pool.family)
-        return stock(input, *options, return_indices=True) if indices else stock(input, *options)
-    if dims == 3 and input.is_cpu and input.dtype in _HALVES and torch.is_autocast_enabled("cpu"):
+        stock, arguments = getattr(torch.nn.functional, family.name), [getattr(options, it) for it in family.options]
+        return stock(input, *arguments, return_indices=True) if return_indices else stock(input, *arguments)
+    if family.dims == 3 and input.is_cpu and input.dtype in _HALVES and torch.is_autocast_enabled("cpu"):
         input = input.float()  # the only pools that autocast touches
-    return _derivatives.apply(pool, input, *options, True) if indices else _derivatives.pooled(pool, input, *options)
+    return pooled(family, input, options, return_indices)
 
 
-def _window(dims: int, kernel_size: _Size, stride: _Size | None, padding: _Size) -> list[list[int]]:
-    has_stride = stride is not None and (not isinstance(stride, Sequence) or len(stride) > 0)
-    return [
-        _listed(dims, kernel_size, 1),
-        _listed(dims, stride if has_stride else kernel_size, 1),
-        _listed(dims, padding, 0),
-    ]
-
-
-def _output_size(dims: int, input: Tensor, output_size: _OutputSize) -> list[int]:
-    if isinstance(output_size, Sequence) and len(output_size) == dims and input.dim() >= dims:
-        output_size = [input.shape[i - dims] if size is None else size for i, size in enumerate(output_size)]
-    return _listed(dims, output_size, 1)
-
-
-def _listed(dims: int, value: Any, for_row: int) -> list[Any]:
-    """An argument as ATen takes it. `for_row` is its value along the single row of a 1D pool."""
-    values = value if isinstance(value, Sequence) else [value] * dims
-    return [for_row] * (dims == 1) + [_integer(v) for v in values]
+def _options(dims: int, input: Tensor, given: dict[str, Any]) -> Options:
+    """As ATen takes them."""
+    stride, sizes = given.get("stride", 1), given.get("output_size")
+    if stride is None or (isinstance(stride, Sequence) and len(stride) == 0):
+        given["stride"] = given["kernel_size"]
+    if isinstance(sizes, Sequence) and len(sizes) == dims:
+        given["output_size"] = [input.shape[i - dims] if size is None else size for i, size in enumerate(sizes)]
+    if given.get("divisor_override") is not None:
+        given["divisor_override"] = _integer(given["divisor_override"])
+    for name, along_a_row in _ALONG_A_ROW.items():
+        if name in given:
+            values = given[name] if isinstance(given[name], Sequence) else [given[name]] * dims
+            given[name] = [along_a_row] * (dims == 1) + [_integer(value) for value in values]
+    return Options(**given)
 
 
 def _integer(value: Any) -> int | SymInt:
     return value if isinstance(value, (int, SymInt)) else operator.index(value)
-
-
-avg_pool2d = _average("avg_pool2d")
-avg_pool3d = _average("avg_pool3d")
-max_pool1d = _max("max_pool1d")
-max_pool2d = _max("max_pool2d")
-max_pool3d = _max("max_pool3d")
-adaptive_avg_pool1d = _adaptive_average("adaptive_avg_pool1d")
-adaptive_avg_pool2d = _adaptive_average("adaptive_avg_pool2d")
-adaptive_avg_pool3d = _adaptive_average("adaptive_avg_pool3d")
-adaptive_max_pool1d = _adaptive_max("adaptive_max_pool1d")
-adaptive_max_pool2d = _adaptive_max("adaptive_max_pool2d")
-adaptive_max_pool3d = _adaptive_max("adaptive_max_pool3d")

@@ -18,7 +18,8 @@ from benchmark.workloads import memory_order
 from flagpool import _environment
 from flagpool._lowering import lower
 from flagpool._ops.operators import OPERATORS
-from flagpool._runtime import executable, runner
+from flagpool._runtime import executable
+from flagpool._runtime.runner import RUNTIME
 from flagpool._schedule import choose
 from tests import choosers
 
@@ -55,8 +56,31 @@ class Case:
 
     def pool(self, x, indices=True):
         indices = indices and self.is_max
+        if self.op == "max_pool1d" and x.is_cpu and not indices and not x.requires_grad:
+            return self._as_on_a_gpu(x), None
         results = getattr(F, self.op)(x, **{**self.kwargs, **({"return_indices": indices} if self.is_max else {})})
         return results if indices else (results, None)
+
+    def _as_on_a_gpu(self, x):
+        """The CPU has a kernel of its own for these rows, and would never come to the operator that flagpool takes."""
+        units = {"kernel_size": 1, "stride": 1, "padding": 0, "dilation": 1}
+        planar = {
+            name: (units[name], *torch.tensor(it).view(-1).tolist())
+            for name, it in self.kwargs.items()
+            if name in units
+        }
+        return F.max_pool2d(x.unsqueeze(-2), **{**self.kwargs, **planar, "return_indices": False}).squeeze(-2)
+
+    @property
+    def operators(self):
+        """Those that flagpool runs, forward and backward. The backward of a global average is PyTorch's."""
+        sizes = self.kwargs.get("output_size") if "avg" in self.op else None
+        sizes = sizes if isinstance(sizes, list | tuple) else [sizes]
+        sizes = [
+            whole if size is None and len(sizes) > 1 else size
+            for size, whole in zip(sizes[::-1], self.shape[::-1], strict=False)
+        ]
+        return operators_of(self.op)[: 1 if set(sizes) == {1} else 2]
 
     @property
     def each_form(self):
@@ -128,8 +152,8 @@ def instrumented(chooser=None, wide=False, guarded=True):
             stack.enter_context(choose.overridden(chooser))
         if wide:
             stack.enter_context(mock.patch.object(lower, "needs_64_bits", return_value=True))
-        runner.forget()
-        stack.callback(runner.forget)
+        RUNTIME.ledger.clear()
+        stack.callback(RUNTIME.ledger.clear)
         yield plans
     for storage in storages:
         assert (torch.cat([storage[:_GUARD], storage[-_GUARD:]]) == _POISON).all(), "wrote outside a result"
@@ -159,7 +183,7 @@ def assert_ran(*operators):
 
 def operators_of(op):
     """The ATen operators behind a function of `torch.nn.functional`: forward, then backward."""
-    return [operator.name for operator in OPERATORS if operator.family == op.replace("1d", "2d")]
+    return [operator.name for operator in OPERATORS if operator.family.name == op.replace("1d", "2d")]
 
 
 def both_ways(case, x, gradient=None, form="indices"):
@@ -193,7 +217,7 @@ def _check(case, form, stock_device):
     flagpool.report(reset=True)
     with instrumented(case.chooser, case.wide) as plans, flagpool.enable():
         y, indices, dx, gradient = both_ways(case, x, form=form)
-    assert_ran(*operators_of(case.op)[: 1 if dx is None else 2])
+    assert_ran(*case.operators[: 1 if dx is None else 2])
     gradient = torch.zeros_like(y) if dx is None else gradient
 
     exact = [tensor.to(REFERENCE, torch.float64).contiguous() for tensor in (values, gradient)]

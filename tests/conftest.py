@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import flagpool
-from tests import cases
+from tests import cases, routes
 
 
 @pytest.fixture(autouse=True)
@@ -21,3 +21,21 @@ def deterministic():
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=["python", "native"])
+def route(request):
+    with routes.through(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def native():
+    with routes.through("native"):
+        yield
+
+
+@pytest.fixture
+def without_replay():
+    with routes.through("python"):
+        yield

@@ -9,7 +9,7 @@ import torch
 
 import flagpool
 from benchmark.workloads import memory_order
-from tests.cases import assert_ran, assert_rounded_once, both_ways, instrumented, operators_of
+from tests.cases import assert_ran, assert_rounded_once, both_ways, instrumented
 
 
 def check_huge(case):
@@ -30,7 +30,7 @@ def _check(case, form):
         y, indices = case.pool(x.requires_grad_(form != "values"), form == "indices")
         gradient = torch.randn_like(y)
         dx = None if form == "values" else torch.autograd.grad(y, x, gradient)[0]
-    assert_ran(*operators_of(case.op)[: 1 if dx is None else 2])
+    assert_ran(*case.operators[: 1 if dx is None else 2])
     x, y = x.detach(), y.detach()
     assert max(x.numel(), y.numel()) > 2**31
 

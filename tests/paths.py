@@ -42,7 +42,7 @@ CASES = {
     "bins": case("adaptive_avg_pool3d", (1, 8, 9, 9, 19), {"output_size": 2}, "bins"),
     "resized rows": case("adaptive_avg_pool3d", (1, 1, 21, 7, 11), {"output_size": (16, 5, 7)}, "walk"),
     "enlarged rows": case("adaptive_avg_pool1d", (2, 8, 3), {"output_size": 50}, "loop, packed stores"),
-    "odd planes": case("adaptive_avg_pool2d", (1, 3, 5, 7), {"output_size": 1}, "spread"),
+    "odd planes": case("avg_pool2d", (1, 3, 5, 7), {"kernel_size": (5, 7)}, "spread"),
     "whole rows": case("adaptive_avg_pool2d", (1, 4, 12, 24), {"output_size": 1}, "lanes", dtype="float64"),
     "channels": case("avg_pool2d", (1, 16, 6, 5), window(3, **UNCOUNTED), "channels", CL),
     "transposed channels": case("avg_pool3d", (1, 24, 4, 4, 8), {"kernel_size": 2}, "transposition", CL),

@@ -10,7 +10,7 @@ import torch
 
 from flagpool import _check
 from flagpool._cli import main
-from flagpool._ops import contract as _contract
+from flagpool._ops import pools
 from tests.cases import DEVICE, ROOT, instrumented, python, succeeds
 
 PROGRAM = f"""
@@ -50,6 +50,7 @@ def reports(done):
     return {label: [row.split() for row in rows.splitlines()] for label, rows in found}
 
 
+RUN = ["-m", "flagpool", "run"]
 RAN_ONCE = [["avg_pool3d", "1", "0"]]
 
 
@@ -62,13 +63,27 @@ def test_run_keeps_argv_main_and_exit_status(folder, as_module):
     assert done.stderr.splitlines()[-1].split() == ["avg_pool3d", "1", "0"]
 
 
-def test_run_reaches_the_workers_of_torchrun(folder, installed):
+def test_run_is_python(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import atexit, os, pickle, sys
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+print("torch" in sys.modules, __file__, __spec__, sys.path[0], sys.argv, sys.flags.optimize, sys.warnoptions)
+import torch
+class Model: ...
+atexit.register(lambda: print(len(pickle.dumps(Model())), torch.get_num_threads()))
+raise KeyError
+""")
+    plain, ours = (python("-O", "-W", "ignore", *words, "train.py", "-x", cwd=tmp_path) for words in ([], RUN))
+    assert (ours.stdout, ours.stderr, ours.returncode) == (plain.stdout, plain.stderr, 1)
+
+
+def test_run_reaches_the_workers_of_torchrun(folder):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29871"]
-    found = reports(python("-m", "flagpool", "run", "--report", *launcher, "program.py", "0", cwd=folder, **installed))
+    found = reports(python("-m", "flagpool", "run", "--report", *launcher, "program.py", "0", cwd=folder))
     assert {label.split(", ")[1]: rows for label, rows in found.items()} == {"rank 0": RAN_ONCE, "rank 1": RAN_ONCE}
 
 
-def test_run_reaches_children_with_its_options(tmp_path, installed):
+def test_run_reaches_children_with_its_options(tmp_path):
     (tmp_path / "parent.py").write_text(f"""
 import torch, torch.multiprocessing as mp, torch.nn.functional as F
 def child(rank):
@@ -81,11 +96,11 @@ if __name__ == "__main__":
     child(0)
 """)
     options = "--report", "--include", "avg_pool3d,max_pool3d", "--exclude=max_pool3d", "--keep-layout"
-    found = reports(python("-m", "flagpool", "run", *options, "parent.py", cwd=tmp_path, **installed))
+    found = reports(python("-m", "flagpool", "run", *options, "parent.py", cwd=tmp_path))
     assert list(found.values()) == [RAN_ONCE] * 3
 
 
-def test_run_reaches_every_rank_under_lightning(tmp_path, installed):
+def test_run_reaches_every_rank_under_lightning(tmp_path):
     if importlib.util.find_spec("lightning") is None:
         pytest.skip("needs lightning")
     (tmp_path / "train.py").write_text(f"""
@@ -102,7 +117,7 @@ quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False
 trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_steps=1, **quiet)
 trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(2, 1, 2, 2, 2)))
 """)
-    done = python("-m", "flagpool", "run", "--report", "train.py", cwd=tmp_path, GLOO_SOCKET_IFNAME="lo", **installed)
+    done = python("-m", "flagpool", "run", "--report", "train.py", cwd=tmp_path, GLOO_SOCKET_IFNAME="lo")
     assert list(reports(done).values()) == [RAN_ONCE] * 2
 
 
@@ -110,11 +125,12 @@ trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(2, 1, 2, 2, 2)))
     ("environment", "expected"),
     [
         ({"FLAGPOOL_ENABLE": "1"}, "True True"),
-        ({"FLAGPOOL_ENABLE": "1", "FLAGPOOL_DISABLE": "1"}, "True False"),
+        ({"FLAGPOOL_ENABLE": "1", "FLAGPOOL_DISABLE": "1"}, "False False"),
         ({"FLAGPOOL_ENABLE": "1", "_FLAGPOOL_RUN": "not JSON"}, "False False"),
+        ({"FLAGPOOL_ENABLE": "0"}, "False False"),
         ({}, "False False"),
     ],
-    ids=["set", "disabled", "broken", "unset"],
+    ids=["set", "disabled", "broken", "off", "unset"],
 )
 def test_the_environment_variable_needs_no_launcher(tmp_path, installed, environment, expected):
     program = "import sys, torch; it = sys.modules.get('flagpool'); print(bool(it), bool(it) and it.is_enabled())"
@@ -144,7 +160,7 @@ def test_run_names_an_unknown_function(folder, capsys, monkeypatch):
 
 def test_run_names_a_missing_script():
     done = python("-m", "flagpool", "run", "missing.py")
-    assert (done.returncode, "can't open file 'missing.py'" in done.stderr) == (2, True)
+    assert (done.returncode, "missing.py'" in done.stderr) == (2, True)
 
 
 def test_check_passes_and_says_where_it_ran():
@@ -155,8 +171,8 @@ def test_check_passes_and_says_where_it_ran():
 
 
 def test_check_fails_on_a_mismatch(monkeypatch, capsys):
-    problem = _contract._problem
-    monkeypatch.setattr(_contract, "_problem", lambda *args: dataclasses.replace(problem(*args), divisor=7))
+    problem = pools._problem
+    monkeypatch.setattr(pools, "_problem", lambda *args: dataclasses.replace(problem(*args), divisor=7))
     monkeypatch.setattr(_check, "_LAYERS", _check._LAYERS[:1])
     with instrumented():
         assert _check.check() == 1

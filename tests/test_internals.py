@@ -1,16 +1,15 @@
-"""The private names of torch and Triton, and their fallbacks."""
+"""The private names of torch and Triton."""
 
 from types import SimpleNamespace
 
 import pytest
-import torch
 import triton
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import CompiledKernel
 
-import flagpool
 from flagpool import _internals
-from tests.cases import Case, check
+from flagpool._internals import launching
+from tests.cases import DEVICE, Case, check, succeeds
 
 VERSION = ".".join(triton.__version__.split(".")[:2])
 
@@ -35,15 +34,15 @@ def recording_kernel(calls):
     return kernel
 
 
-@pytest.mark.skipif(VERSION not in _internals.DIRECT_LAUNCH_VERSIONS, reason="this Triton takes the public path")
+@pytest.mark.skipif(VERSION not in launching.DIRECT_LAUNCH_VERSIONS, reason="this Triton takes the public path")
 def test_the_fast_launch_passes_what_the_public_one_does(monkeypatch):
-    monkeypatch.setattr(_internals, "_raw_stream", lambda device: 99)
+    monkeypatch.setattr(_internals, "raw_stream", lambda device: 99)
     monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace(), raising=False)
     for hook in ("launch_enter_hook", "launch_exit_hook"):
         monkeypatch.setattr(triton.knobs.runtime, hook, None)
     calls, addresses = [], [16, 32, 0, 48, 0]
     kernel = recording_kernel(calls)
-    _internals.launcher(kernel, 5, (6, 7), 0)(addresses)
+    launching.launcher(kernel, 5, (6, 7), 0)(addresses)
     kernel[5, 1, 1](*addresses, (6, 7), None, stream=99)
     assert len(calls) == 2
     assert calls[0] == calls[1]
@@ -51,20 +50,43 @@ def test_the_fast_launch_passes_what_the_public_one_does(monkeypatch):
 
 @pytest.mark.gpu
 def test_the_public_launch(monkeypatch):
-    monkeypatch.setattr(_internals, "DIRECT_LAUNCH_VERSIONS", ())
+    monkeypatch.setattr(launching, "DIRECT_LAUNCH_VERSIONS", ())
     check(Case("max_pool2d", (2, 3, 8, 8), {"kernel_size": 2}))
     check(Case("avg_pool2d", (2, 3, 8, 8), {"kernel_size": 2}))
 
 
-def test_a_torch_without_the_private_names(monkeypatch):
-    monkeypatch.setattr(_internals, "_private", lambda path: None)
-    check(Case("max_pool2d", (2, 3, 8, 8), {"kernel_size": 2}))
-    check(Case("avg_pool2d", (2, 3, 8, 8), {"kernel_size": 2}))
+def test_this_torch_has_every_private_name():
+    assert _internals.MISSING == []
 
 
-def test_unregistering_fallback(monkeypatch):
-    monkeypatch.delattr(torch.library.Library, "_destroy")
-    before = torch._C._dispatch_dump_table("aten::avg_pool3d")
-    with flagpool.enable():
-        assert torch._C._dispatch_dump_table("aten::avg_pool3d") != before
-    assert torch._C._dispatch_dump_table("aten::avg_pool3d") == before
+def test_a_torch_that_lacks_one_runs_as_stock_and_the_report_says_so():
+    program = f"""
+import torch, torch.nn.functional as F
+name = torch.autograd.forward_ad._set_fwd_grad_enabled
+del torch.autograd.forward_ad._set_fwd_grad_enabled
+import flagpool
+torch.autograd.forward_ad._set_fwd_grad_enabled = name
+x = torch.rand(1, 2, 4, 4, device="{DEVICE}")
+def second(pool):
+    return torch.func.jvp(lambda x: torch.func.jvp(lambda x: pool(x * x, 2), (x,), (x,))[1], (x,), (x,))
+with flagpool.enable():
+    torch.testing.assert_close(second(flagpool.functional.max_pool2d), second(F.max_pool2d))
+    print(flagpool.is_enabled(), flagpool.report())
+"""
+    output = succeeds("-c", program)
+    assert output.startswith("False flagpool saw no pooling calls")
+    assert output.endswith("lacks torch.autograd.forward_ad._set_fwd_grad_enabled\n")
+
+
+def test_a_loaded_kernel_is_never_unloaded():
+    class Unloading(CompiledKernel):
+        __init__ = _init_handles = lambda *_: None
+
+        def __del__(self):
+            unloaded.append(self)
+
+    unloaded, kernel = [], Unloading()
+    kernel.asm = {}
+    launching.load(kernel)
+    del kernel
+    assert not unloaded

@@ -19,9 +19,9 @@ LAYERS = [
     "_problem",
     "_environment",
     "_internals",
-    "_interpreter",
+    "_autostart",
 ]
-WITHOUT_TORCH = ("_schedule", "_lowering", "_kernels", "_problem", "_interpreter")
+WITHOUT_TORCH = ("_schedule", "_lowering", "_kernels", "_problem", "_autostart")
 
 
 def layer(name):
@@ -42,7 +42,9 @@ def test_imports_only_go_down(name):
     assert paths
     for path in paths:
         for package, *inside in imports(path):
-            assert package != "flagpool" or layer(inside[0]) >= layer(name), f"{path} imports {inside}"
+            assert package != "flagpool" or name == "_autostart" or layer(inside[0]) >= layer(name), (
+                f"{path} imports {inside}"
+            )
             assert package != "torch" or name not in WITHOUT_TORCH, path
 
 

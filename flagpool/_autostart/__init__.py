@@ -1,15 +1,28 @@
 """What `import torch` calls, through an entry point, so that FLAGPOOL_ENABLE needs no launcher.
 
-It is installed as the package `_flagpool_autostart`: as a part of flagpool, it would import all the rest every time.
+It is also installed as the package `_flagpool_autostart`: as a part of flagpool, it would import all the rest every
+time. The metadata beside it gives a checkout that is not installed the same entry point.
 """
 
 import os
 import sys
 
+_VALUES = dict.fromkeys(("1", "true", "on", "yes", "y"), True) | dict.fromkeys(("0", "false", "off", "no", "n"), False)
+
+
+def is_set(variable: str, default: bool = False) -> bool:
+    """How flagpool reads every one of its environment variables."""
+    return _VALUES.get(os.environ.get(variable, "").strip().lower(), default)
+
+
+def interpreting() -> bool:
+    """Whether kernels run in Triton's interpreter."""
+    return is_set("TRITON_INTERPRET")
+
 
 def start() -> None:
     # If flagpool is what imports torch, it reads the variable itself when it is whole.
-    if os.environ.get("FLAGPOOL_ENABLE") and "flagpool" not in sys.modules:
+    if is_set("FLAGPOOL_ENABLE") and not is_set("FLAGPOOL_DISABLE") and "flagpool" not in sys.modules:
         try:
             import flagpool  # noqa: F401
         except Exception as error:

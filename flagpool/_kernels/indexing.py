@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from flagpool._interpreter import interpreting
+from flagpool._autostart import interpreting
 
 # The interpreter spends milliseconds on each call of a jitted function, and runs a plain one just as well.
 device_function: Any = (lambda function: function) if interpreting() else triton.jit

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from flagpool._ops.operators import Operator
+from flagpool._ops.operators import Form, Operator
 from flagpool._problem import operands
 from flagpool._problem.strides import dense_strides, suggests_channels_last
 
@@ -36,18 +36,14 @@ class Layout(NamedTuple):
 def innermost_channels(operator: Operator, image: Layout, keep_layout: bool) -> int | None:
     """The dimension of the channels, if the results are channels-last."""
     shape, strides = image.shape, image.strides
-    if operator.form == "mean":
-        keeps = keep_layout or not operator.backward
-    else:
-        keeps = keep_layout or operator.dims == 2 or (operator.is_max and not operator.adaptive)
-    if not keeps:
+    if not (keep_layout or operator.family.keeps_channels_last or operator.form == Form.MEAN):
         return None
     if operator.name == "_adaptive_avg_pool2d_backward" and image.device.type == "cuda" and _is_dense(image, None):
         return None  # where both formats fit, this one CUDA kernel gives sizes of 1 their contiguous strides
-    if len(shape) == operator.dims + 2:
+    if len(shape) == operator.family.dims + 2:
         return 1 if suggests_channels_last(shape, strides) else None
     # Of the unbatched calls only the forward of max_pool3d keeps its channels innermost, and only for a dense input.
-    if operator.family != "max_pool3d" or len(shape) != 4 or (operator.backward and not keep_layout):
+    if operator.family.name != "max_pool3d" or len(shape) != 4 or (operator.backward and not keep_layout):
         return None
     return 0 if _is_dense(image, 0) and not _is_dense(image, None) else None
 

@@ -4,32 +4,41 @@ It serves where the kernels cannot: a higher derivative, a batched gradient, or 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from flagpool._ops.contract import fixed_max, offsets_dtype
+from flagpool._ops.operators import Options
+from flagpool._ops.pools import max_windows, offsets_dtype
 from flagpool._problem.windows import Windows
 
 
-def to_indices(offsets: Tensor, spatial: Sequence[int], options: Sequence[Any]) -> Tensor:
-    rest, stride = offsets.long(), 1
-    indices = torch.zeros_like(rest)
-    for dim, w in enumerate(reversed(fixed_max(spatial, *options).windows)):
-        indices = indices + (_starts(w, dim, rest) + rest % w.offsets * w.offset_unit) * stride
-        rest, stride = rest // w.offsets, stride * w.source
+def to_indices(offsets: Tensor, spatial: Sequence[int], options: Options) -> Tensor:
+    """In place, because each int64 temporary would be eight times the offsets' size.
+
+    An offset's digits are along the axes. Each quotient of it adds its lowest digit, and takes back the higher ones.
+    """
+    indices = torch.zeros_like(offsets, dtype=torch.int64)
+    rest = offsets.int() if offsets.dtype == torch.uint16 else offsets  # which has no arithmetic
+    stride, counted, values = 1, 0, 1
+    for dim, w in enumerate(reversed(max_windows(spatial, options))):
+        if values > torch.iinfo(rest.dtype).max:
+            rest = torch.zeros_like(rest)
+        elif values > 1:
+            rest = rest // values
+        indices.add_(rest, alpha=w.offset_unit * stride - counted).add_(_starts(w, dim, indices), alpha=stride)
+        stride, counted, values = stride * w.source, w.offset_unit * stride * w.offsets, w.offsets
     return indices
 
 
-def to_offsets(indices: Tensor, spatial: Sequence[int], options: Sequence[Any]) -> Tensor:
+def to_offsets(indices: Tensor, spatial: Sequence[int], options: Options) -> Tensor:
     """A stock kernel may name a cell outside a window that holds only -inf. The nearest one inside takes its place."""
     rest, stride = indices, 1
     offsets = torch.zeros_like(indices)
-    for dim, w in enumerate(reversed(fixed_max(spatial, *options).windows)):
+    for dim, w in enumerate(reversed(max_windows(spatial, options))):
         offsets += ((rest % w.source - _starts(w, dim, rest)) // w.offset_unit).clamp(0, w.offsets - 1) * stride
         rest, stride = rest // w.source, stride * w.offsets
-    return offsets.to(offsets_dtype(len(spatial), *options))
+    return offsets.to(offsets_dtype(len(spatial), options))
 
 
 def _starts(w: Windows, dim: int, like: Tensor) -> Tensor:

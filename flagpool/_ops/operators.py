@@ -1,32 +1,95 @@
-"""The sixteen ATen pooling operators, and the `torch.nn.functional` names that reach them."""
+"""ATen's operators that flagpool takes, with their arguments by name."""
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from flagpool._problem.reductions import MAX, MAX_GRAD, MEAN, WEIGHTED_SUM, Reduction
+
+
+class Options(NamedTuple):
+    """An operator's arguments other than tensors, with ATen's defaults. A list of one value stands for every axis."""
+
+    kernel_size: Sequence[int] = ()
+    stride: Sequence[int] = ()  # the kernel's size, if it is empty
+    padding: Sequence[int] = (0,)
+    dilation: Sequence[int] = (1,)
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+    divisor_override: int | None = None
+    output_size: Sequence[int] = ()
+
+    @staticmethod
+    def among(arguments: Mapping[str, Any]) -> "Options":
+        named = {name: tuple(it) if isinstance(it, list) else it for name, it in arguments.items() if name in _OPTIONS}
+        return Options(**named)  # type: ignore[arg-type]
+
+    def spelled_out(self, dims: int) -> "Options":
+        """With a value for every axis in each list of a fixed window."""
+        lists = self.kernel_size, self.stride or self.kernel_size, self.padding, self.dilation
+        kernel_size, stride, padding, dilation = (tuple(each) * (dims if len(each) == 1 else 1) for each in lists)
+        return self._replace(kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
+
+
+_OPTIONS = frozenset(Options._fields)
+
+
+class Form(IntEnum):
+    """What flagpool runs in place of ATen's operator, where it has seen the composite that calls it."""
+
+    ATEN = 0
+    VALUES = 1  # a max pool with no indices
+    OFFSETS = 2  # a max pool whose winners are offsets in their windows
+    MEAN = 3  # an adaptive average that stands for `mean`
+
+
+class Family(NamedTuple):
+    """A function of `torch.nn.functional`. `include` and `exclude` select by these."""
+
+    name: str
+    dims: int
+    operator: str  # of ATen, for the forward
+    reduction: Reduction
+    gradient: Reduction
+    options: tuple[str, ...]  # in ATen's order
+    composites: tuple[str, ...] = ()  # the operators above it that choose for it, and so are taken too
+    keeps_channels_last: bool = True
+    warns_on_resize: bool = True  # of an out tensor, as only ATen's structured kernels do
+
+    @property
+    def is_adaptive(self) -> bool:
+        return "output_size" in self.options
+
+    @property
+    def has_offsets(self) -> bool:
+        """Whether it has the forms VALUES and OFFSETS."""
+        return self.reduction.selects and not self.is_adaptive
 
 
 class Operator(NamedTuple):
-    is_max: bool
-    adaptive: bool
-    dims: int
-    backward: bool
-    # What flagpool runs in place of a composite: a max that returns only "values", or "offsets" instead of indices,
-    # or an adaptive average that stands for "mean". The report counts each under the name of its ATen operator.
-    form: str = "aten"
-
-    @property
-    def family(self) -> str:
-        """The function of `torch.nn.functional` that it serves."""
-        return f"{'adaptive_' * self.adaptive}{'max' if self.is_max else 'avg'}_pool{self.dims}d"
+    family: Family
+    backward: bool = False
+    form: Form = Form.ATEN
 
     @property
     def name(self) -> str:
-        prefix = "_" * (self.adaptive and not self.is_max)
-        suffix = "_with_indices" * (self.is_max and not self.adaptive) + "_backward" * self.backward
-        return prefix + self.family + suffix
+        """Of the ATen operator, under which the report counts every form."""
+        return self.family.operator + "_backward" * self.backward
 
     @property
-    def warns_on_resize(self) -> bool:
-        """Only ATen's structured kernels say that they resized an out tensor."""
-        return self.family not in ("adaptive_avg_pool2d", "adaptive_avg_pool3d", "max_pool3d")
+    def reduction(self) -> Reduction:
+        return self.family.gradient if self.backward else self.family.reduction
+
+    @property
+    def writes_winners(self) -> bool:
+        return self.reduction.selects and self.form != Form.VALUES
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        if not self.backward:
+            return ("input", *self.family.options)
+        options = () if self.family.is_adaptive else self.family.options
+        return ("grad_output", "input", *options, *["winners"] * self.reduction.routes)
 
     @property
     def out_overload(self) -> str | None:
@@ -35,16 +98,49 @@ class Operator(NamedTuple):
             return None
         return f"{self.name.lstrip('_')}.{'grad_input' if self.backward else 'out'}"
 
+    def named(self, args: Sequence[Any]) -> dict[str, Any]:
+        """The dispatcher leaves out the trailing arguments that have their default values."""
+        return dict(zip(self.parameters, args, strict=False))
 
-OPERATORS = tuple(
-    Operator(is_max, adaptive, dims, backward)
-    for is_max in (False, True)
-    for adaptive in (False, True)
-    for dims in (2, 3)
-    for backward in (False, True)
-)
+    def listed(self, options: Options, **tensors: Any) -> list[Any]:
+        """All the arguments, in ATen's order."""
+        return [tensors[name] if name in tensors else getattr(options, name) for name in self.parameters]
 
-FAMILIES = frozenset(operator.family for operator in OPERATORS)
+
+def _families(dims: int) -> tuple[Family, ...]:
+    average, maximum = f"avg_pool{dims}d", f"max_pool{dims}d"
+    window, is_planar = ("kernel_size", "stride", "padding"), dims == 2
+    averages = Family(
+        average,
+        dims,
+        average,
+        MEAN,
+        WEIGHTED_SUM,
+        options=(*window, "ceil_mode", "count_include_pad", "divisor_override"),
+        keeps_channels_last=is_planar,
+    )
+    maxima = Family(
+        maximum,
+        dims,
+        f"{maximum}_with_indices",
+        MAX,
+        MAX_GRAD,
+        options=(*window, "dilation", "ceil_mode"),
+        composites=(maximum, *["max_pool1d"] * is_planar),
+        warns_on_resize=is_planar,
+    )
+    adaptive = averages._replace(options=("output_size",))
+    average, maximum = f"adaptive_{average}", f"adaptive_{maximum}"
+    return (
+        averages,
+        adaptive._replace(name=average, operator=f"_{average}", composites=(average,), warns_on_resize=False),
+        maxima,
+        adaptive._replace(name=maximum, operator=maximum, reduction=MAX, gradient=MAX_GRAD),
+    )
+
+
+FAMILIES = (*_families(2), *_families(3))
+OPERATORS = tuple(Operator(family, backward) for family in FAMILIES for backward in (False, True))
 
 # PyTorch runs a 1D pool as the 2D one, so the two cannot be switched apart.
-FAMILY_OF = {name: family for family in sorted(FAMILIES) for name in (family.replace("2d", "1d"), family)}
+FAMILY_OF = {name: family for family in FAMILIES for name in (family.name.replace("2d", "1d"), family.name)}

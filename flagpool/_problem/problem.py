@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from flagpool._problem.operands import DST, DST_WINNERS, SRC, SRC_WINNERS, VECTOR_BYTES, Operand
+from flagpool._problem.operands import DST, DST_WINNERS, FP16, SRC, SRC_WINNERS, VECTOR_BYTES, Operand
 from flagpool._problem.reductions import MEAN, Reduction
 from flagpool._problem.strides import dense_strides
 from flagpool._problem.windows import Windows, untouched, whole
@@ -153,9 +153,11 @@ def simplified(problem: Problem) -> Problem:
         else:
             axes.append(axis)
     is_counted = any(axis.counts for axis in axes)
+    # One divisor can come last, unless the sum could overflow before it. That of float16 is kept in float32.
+    could_overflow = abs(divisor) > 1 and problem.operand(SRC).type != FP16 and any(a.windows.taps > 1 for a in axes)
     return replace(
         problem,
-        reduction=MEAN if problem.reduction.weighs and not is_counted else problem.reduction,  # one divisor comes last
+        reduction=MEAN if problem.reduction.weighs and not is_counted and not could_overflow else problem.reduction,
         axes=tuple(axes) or (Axis(untouched(1), Strides()),),
         divisor=divisor,
         irregular=problem.irregular and (is_counted or not all(axis.windows.is_untouched for axis in axes)),

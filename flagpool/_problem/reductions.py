@@ -10,7 +10,7 @@ class Reduction(NamedTuple):
     weighs: bool = False  # each cell is divided by a count of its own, rather than each result
 
 
-MEAN = Reduction("mean")  # an average's forward, and any backward with one divisor
+MEAN = Reduction("mean")  # an average's forward, and a backward that can divide last
 WEIGHTED_SUM = Reduction("weighted_sum", weighs=True)  # an average's backward
 MAX = Reduction("max", selects=True)
 MAX_GRAD = Reduction("max_grad", routes=True)

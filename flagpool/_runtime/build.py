@@ -54,5 +54,17 @@ def build(kernel: Kernel, target: Target, only_if_cached: bool = False) -> Any:
     return triton.compile(source, GPUTarget(*target), options)
 
 
+def warm_up() -> None:
+    """The second or so that precedes the first kernel of a process."""
+    importlib.import_module("flagpool._kernels.walk")
+    importlib.import_module("triton.compiler.code_generator")
+    importlib.import_module("triton.runtime.cache").triton_key()
+
+
+def summary(error: BaseException) -> str:
+    """On one line, and with the path of an OSError, which its `repr` leaves out."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:400]
+
+
 def _refuse(source: Any, *args: Any) -> None:
     raise NotCached(source)

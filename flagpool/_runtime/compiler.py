@@ -1,108 +1,126 @@
 """Gets kernels compiled, several at once, and off the program's own thread.
 
 Each request has a thread, so Ctrl-C only ever stops the wait for one. That thread looks in Triton's cache, and on a
-miss leaves the work to another process: most of compiling holds the GIL.
+miss leaves the work to another process: most of compiling holds the GIL, and a compiler can crash or print.
 """
 
 import atexit
 import contextlib
+import logging
 import os
 import pickle
 import subprocess
 import sys
 import threading
-from concurrent.futures import Future
-from pathlib import Path
+import time
+from collections.abc import Callable
 from typing import Any
 
-from flagpool import _internals
+from flagpool._internals import launching
 from flagpool._lowering.lower import Kernel
-from flagpool._runtime.background import in_background
+from flagpool._runtime.background import can_start_helpers, fork_safe_lock, in_background, start_helper
 from flagpool._runtime.build import NotCached, Target, build
+from flagpool._runtime.worker import Job
 
 _MOST_WORKERS = 4  # each takes some 200 MB, and every rank of a job has its own
 
+_log = logging.getLogger("flagpool")
+# Held by any thread of ours that is inside Triton. Its modules import one another, which threads can deadlock on.
+_in_triton = fork_safe_lock()
 
-class _State:
+
+class CompileError(Exception):
+    """Its message is that of the error in the other process."""
+
+
+class _Workers:
     def __init__(self) -> None:
-        # Never dropped: Triton may unload a kernel that a plan or a CUDA graph still points to.
-        self.requests: dict[tuple[Kernel, int], Future[Any]] = {}
-        self.workers: list[subprocess.Popen[bytes]] = []
-        self.idle: list[subprocess.Popen[bytes]] = []
-        self.turns = threading.Semaphore(min(_MOST_WORKERS, len(os.sched_getaffinity(0))))
-        self.importing = threading.Lock()
+        self.has_exited = False
+        self.forget()
+
+    def forget(self) -> None:
+        """A forked child has none of them."""
+        self._all: list[subprocess.Popen[bytes]] = []
+        self._idle: list[subprocess.Popen[bytes]] = []
+        self._turns = threading.Semaphore(min(_MOST_WORKERS, len(os.sched_getaffinity(0))))
+        self._has_started = False
+
+    def start_early(self) -> None:
+        """The first one imports Triton while this process does."""
+        if not self._has_started:
+            self._has_started = True
+            self._idle.extend(filter(None, [self._started()]))
+
+    def compile(self, job: Job) -> None:
+        """Where no worker can be had, the caller's own attempt either succeeds or says why not."""
+        with self._turns:
+            while self._idle:
+                with contextlib.suppress(IndexError):
+                    if self._serves(self._idle.pop(), job):
+                        return
+            if worker := self._started():
+                self._serves(worker, job)
+
+    def stop(self) -> None:
+        """Python's exit would abort a thread that is inside Triton, so this waits for it, and lets no other in."""
+        self.has_exited = True
+        for worker in list(self._all):
+            with worker:
+                worker.kill()
+        with _in_triton:
+            self.forget()
+        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
+            # Python ends by SIGINT only if the last `exec` of any thread was interrupted, and Triton runs many.
+            with contextlib.suppress(KeyboardInterrupt):
+                exec("raise KeyboardInterrupt")
+
+    def _started(self) -> subprocess.Popen[bytes] | None:
+        with contextlib.suppress(OSError):
+            if can_start_helpers() and not self.has_exited:
+                self._all.append(worker := start_helper("flagpool._runtime.worker"))
+                return worker
+        return None
+
+    def _serves(self, worker: Any, job: Job) -> bool:
+        """False if it had timed out, or could not start."""
+        with contextlib.suppress(BrokenPipeError):
+            worker.stdin.write(pickle.dumps(job))
+        has_begun, reply = worker.stdout.readline(), worker.stdout.readline()
+        if reply:
+            self._idle.append(worker)
+        else:
+            with worker, contextlib.suppress(ValueError):
+                self._all.remove(worker)
+        if has_begun and reply != b"\n":
+            raise CompileError(reply.decode().strip() or f"the compiler ended with status {worker.returncode}")
+        return bool(reply)
 
 
-_state = _State()
+_workers = _Workers()
+atexit.register(_workers.stop)
+os.register_at_fork(after_in_child=_workers.forget)
 
 
-def request(kernel: Kernel, target: Target, device: int, here: bool = False) -> Future[Any]:
-    """The compiled kernel, not yet loaded. `here` is for one that is waited for: no process need start first."""
-    if (kernel, device) not in _state.requests:
-        _state.requests.setdefault((kernel, device), in_background(_compiled, kernel, target, here))
-    return _state.requests[kernel, device]
+def compiled(kernel: Kernel, target: Target, trusts_cache: bool = True) -> Any:
+    """Not yet loaded. Call it `in_background`."""
+    start, may_outlive_exit = time.perf_counter(), not _workers.has_exited
 
+    def in_triton(function: Callable[..., Any], *args: Any) -> Any:
+        with _in_triton:
+            if may_outlive_exit and _workers.has_exited:
+                raise CompileError("the program has ended")
+            return function(*args)
 
-def _compiled(kernel: Kernel, target: Target, here: bool) -> Any:
+    _workers.start_early()
+    binary = None
     try:
-        with _state.importing:  # Triton's modules import one another, which threads can deadlock on
-            compiled = build(kernel, target, only_if_cached=True)
+        binary = in_triton(build, kernel, target, True) if trusts_cache else None
     except NotCached as missing:
-        in_background(_internals.prepare_launcher, missing.source)
-        if not here or _state.idle:  # in a large program, garbage collection slows a compile by a tenth
-            _compile_elsewhere(kernel, target)
-        compiled = build(kernel, target)
-    _internals.prepare_launcher(compiled.src, compiled.metadata)
-    return compiled
-
-
-def _compile_elsewhere(kernel: Kernel, target: Target) -> None:
-    """If that fails, the caller's own attempt either succeeds or says why not."""
-    with _state.turns, contextlib.suppress(OSError):
-        while True:
-            try:
-                worker, is_new = _state.idle.pop(), False
-            except IndexError:
-                worker, is_new = _start_worker(), True
-            assert worker.stdin
-            assert worker.stdout
-            with contextlib.suppress(BrokenPipeError):
-                worker.stdin.write(pickle.dumps((kernel, target)))
-                worker.stdin.flush()
-            if worker.stdout.read(1):
-                _state.idle.append(worker)
-                return
-            _stop(worker)
-            if is_new or not threading.main_thread().is_alive():
-                return
-
-
-def _start_worker() -> subprocess.Popen[bytes]:
-    command = [sys.executable, str(Path(__file__).with_name("worker.py")), *sys.path]
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    _state.workers.append(worker := subprocess.Popen(command, start_new_session=True, **pipes))
-    return worker
-
-
-def _stop(worker: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(OSError, ValueError), worker:
-        worker.kill()
-        _state.workers.remove(worker)
-
-
-@atexit.register
-def _kill_workers() -> None:
-    for worker in list(_state.workers):
-        worker.kill()
-        worker.wait()
-
-
-def _forget_threads() -> None:
-    """A forked child has none of them."""
-    global _state
-    finished = {key: future for key, future in _state.requests.items() if future.done()}
-    _state = _State()
-    _state.requests.update(finished)
-
-
-os.register_at_fork(after_in_child=_forget_threads)
+        if may_outlive_exit:
+            in_background(in_triton, launching.prepare_launcher, missing.source)
+    if binary is None:
+        _workers.compile(Job(kernel, target, dict(os.environ)))
+        binary = in_triton(build, kernel, target)
+        _log.debug("compiled %s in %.1f s", kernel.spec.name, time.perf_counter() - start)
+    in_triton(launching.prepare_launcher, binary.src, binary.metadata)
+    return binary

@@ -1,21 +1,18 @@
 """Runs a launch in Triton's interpreter, on CPU memory."""
 
 import ctypes
-import os
-import threading
 from collections.abc import Sequence
 
 import torch
 
-from flagpool import _internals
+from flagpool._internals import launching
 from flagpool._lowering.lower import Launch
 from flagpool._ops.layouts import TYPES
-from flagpool._runtime.background import in_background
+from flagpool._runtime.background import fork_safe_lock, in_background
 from flagpool._runtime.build import function
 
 _DTYPES = {kind.name: dtype for dtype, kind in TYPES.items()}
-_lock = threading.Lock()  # the interpreter keeps the running program's state in globals
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = fork_safe_lock()  # the interpreter keeps the running program's state in globals
 
 
 def interpret(launch: Launch, addresses: Sequence[int]) -> None:
@@ -34,5 +31,5 @@ def _run(launch: Launch, addresses: Sequence[int]) -> None:
         dtype = _DTYPES[pointer.type if pointer else "i8"]
         first = (ctypes.c_byte * dtype.itemsize).from_address(address) if pointer else bytearray(1)
         tensors.append(torch.frombuffer(first, dtype=dtype))
-    with _lock, _internals.interpreter_ignoring_overflow(), numpy.errstate(all="ignore"):
+    with _lock, launching.interpreter_ignoring_overflow(), numpy.errstate(all="ignore"):
         function(launch.kernel)[(launch.programs,)](*tensors, launch.scalars, launch.kernel.spec)

@@ -1,132 +1,129 @@
 """Finds the plan for a call. The first call of a kind makes it; later ones only allocate and launch."""
 
+import logging
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flagpool import _internals
-from flagpool._ops.contract import INVALID, Call, Declined, backward_of, describe
+from flagpool._ops.calls import INVALID, Call, Declined
 from flagpool._ops.layouts import Layout
-from flagpool._ops.operators import Operator
-from flagpool._problem.operands import VECTOR_BYTES
-from flagpool._runtime import replay
-from flagpool._runtime.executable import COMPILING, Executable, Results, hardware
-from flagpool._runtime.tallies import TALLIES
+from flagpool._ops.operators import Form, Operator, Options
+from flagpool._ops.pools import backward_of, describe
+from flagpool._problem.operands import SRC, SRC_WINNERS, VECTOR_BYTES
+from flagpool._runtime.binaries import Delayed
+from flagpool._runtime.executable import Executable, Results, address
+from flagpool._runtime.hardware import hardware
+from flagpool._runtime.ledger import Entry, Ledger
+from flagpool._runtime.native import replay
+from flagpool._runtime.native.layout import SHARED
 from flagpool._schedule.plan import Plan, plan
 
-MAX_PLANS = 4096
+NO_STORAGE = "a tensor whose storage was freed"
 
-waits = True  # for a kernel to compile, rather than hand its calls back meanwhile
-refusal: str | None = None  # why every call is to be handed back
-observer: Callable[[Call, str | None], None] | None = None  # is told of each call, and of why it was handed back
+_log = logging.getLogger("flagpool")
 
-_plans: dict[tuple[Any, ...], Executable | str] = {}  # or the reason why there is none
+
+@dataclass
+class Runtime:
+    ledger: Ledger = field(default_factory=Ledger)
+    waits: bool = True  # for a kernel to compile, rather than hand its calls back meanwhile
+    refusal: str | None = None  # why every call is to be handed back
+    observer: Callable[[Call, str | None], None] | None = None  # is told of each call, and of why it was handed back
+
+    def observe(self, observer: Callable[[Call, str | None], None] | None) -> None:
+        self.observer, SHARED.is_watched = observer, observer is not None
+
+
+RUNTIME = Runtime()
 
 
 def layout(tensor: Tensor) -> Layout:
-    aligned = _internals.address(tensor) % VECTOR_BYTES == 0
-    return Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned)
+    return Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address(tensor) % VECTOR_BYTES == 0)
 
 
-def call_of(operator: Operator, args: Sequence[Any], keep_layout: bool, takes_masks: bool = False) -> Call:
-    """From ATen's arguments. The input of a backward may be just its layout."""
-    if not operator.backward:
-        return Call(operator, (layout(args[0]),), tuple(args[1:]), keep_layout, takes_masks)
-    gradient, image, *options = args
-    tensors = [layout(gradient), image if isinstance(image, Layout) else layout(image)]
-    if operator.is_max:
-        tensors.append(layout(options.pop()))
-    return Call(operator, tuple(tensors), tuple(options), keep_layout)
+def call_of(operator: Operator, arguments: dict[str, Any], keep_layout: bool, takes_masks: bool = False) -> Call:
+    """From ATen's arguments, by name. The input of a backward may be just its layout."""
+    tensors: dict[str, Any] = {
+        name: layout(it) if isinstance(it, Tensor) else it for name, it in arguments.items() if name in _TENSORS
+    }
+    return Call(operator, Options.among(arguments), **tensors, keep_layout=keep_layout, takes_masks=takes_masks)
 
 
-def run(
-    call: Call, args: Sequence[Any], outs: Sequence[Tensor] = (), reports: bool = True
-) -> tuple[Results, Executable] | None:
-    """None means that the caller must hand the call back. It is counted either way, unless nobody `reports` that."""
-    operator = call.operator
+_TENSORS = frozenset(("input", "grad_output", "winners"))
+
+
+def run(call: Call, arguments: dict[str, Any], outs: Sequence[Tensor] = (), name: str = "") -> Results | None:
+    """None means that the caller must hand the call back. `name` is that of the operator in the dispatcher."""
+    names = {SRC: "grad_output" if call.grad_output else "input", **({SRC_WINNERS: "winners"} if call.winners else {})}
+    inputs = {role: arguments[each] for role, each in names.items()}
     try:
-        if refusal:
-            raise Declined(refusal)
+        if RUNTIME.refusal:
+            raise Declined(RUNTIME.refusal)
         if outs:
             call = call._replace(outs=_fitted(call, outs))
-        executable = _ready(call, trains=args[0].requires_grad and torch.is_grad_enabled())
-        results = executable(args[0], args[-1] if operator.backward and operator.is_max else None, outs)
+        if any(tensor.numel() and not tensor.untyped_storage().nbytes() for tensor in (*inputs.values(), *outs)):
+            raise Declined(NO_STORAGE)
+        entry = _entry(call)
+        entry.runs += 1
+        executable = _ready(entry, trains=inputs[SRC].requires_grad and torch.is_grad_enabled())
+        results = executable(inputs, outs)
     except Declined as reason:
-        if reports:
-            count_hand_back(call, str(reason))
+        _log.debug("handed back %s: %s", call, reason)
+        _count(call, str(reason))
         return None
-    TALLIES[operator.name].ran += 1
-    if observer:
-        observer(call, None)
-    return results, executable
+    _count(call, None)
+    if replay.missed(name) is not None and RUNTIME.ledger.holds(entry):
+        passed = [each for each, value in arguments.items() if isinstance(value, Tensor)]
+        replay.remember(entry.slot, executable, {role: passed.index(each) for role, each in names.items()})
+    return results
 
 
-def count_hand_back(call: Call, reason: str) -> None:
-    TALLIES[call.operator.name].handed_back[reason] += 1
-    if observer:
-        observer(call, reason)
+def _count(call: Call, handed_back: str | None) -> None:
+    RUNTIME.ledger.count(call, handed_back)
+    if RUNTIME.observer:
+        RUNTIME.observer(call, handed_back)
 
 
-def remember(
-    name: str, args: Sequence[Any], operator: Operator, executable: Executable, returns: int = 0, gradient: str = ""
-) -> None:
-    """Lets replay take the next such call of the operator `name`, which `returns` so many results, or else all."""
-    if replay.library is not None and not observer:  # an observer has to see every call
-        last = max(i for i, argument in enumerate(args) if isinstance(argument, Tensor))
-        winners = last if operator.backward and operator.is_max else 0
-        replay.remember_launch(name, operator.name, executable, returns or len(executable.results), winners, gradient)
-
-
-def forget() -> None:
-    _plans.clear()
-    replay.forget()
-
-
-def _ready(call: Call, trains: bool) -> Executable:
-    executable = _planned(call)
+def _ready(entry: Entry, trains: bool) -> Executable:
+    call, executable = entry.call, entry.executable
+    if executable is None:
+        raise Declined(entry.reason)
     if executable.launchers is None:
-        must_wait = waits or torch.are_deterministic_algorithms_enabled() or _is_capturing(executable.device)
-        executable.request(must_wait)
-        if trains and not call.operator.backward and call.operator.form != "values" and not call.outs:
-            _planned(backward_of(call, executable.results)).request()  # compiles while the forward pass runs
+        executable.request()
+        if trains and not call.operator.backward and call.operator.form in (Form.ATEN, Form.OFFSETS) and not call.outs:
+            backward = _entry(backward_of(call, executable.results)).executable
+            if backward:
+                backward.request()  # compiles while the forward pass runs
         try:
-            executable.load(must_wait)
+            executable.load(RUNTIME.waits or torch.are_deterministic_algorithms_enabled() or _is_capturing(call))
         except Declined as reason:
-            if str(reason) != COMPILING:
-                _plans[_key(call)] = str(reason)
+            if not isinstance(reason, Delayed):
+                entry.executable, entry.reason = None, str(reason)
             raise
         if executable.device.type == "cuda":
             replay.start_building()
     return executable
 
 
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def _is_capturing(call: Call) -> bool:
+    return call.input.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def _key(call: Call) -> tuple[Any, ...]:
-    return call[0], call[1], repr(call[2]), *call[3:]  # the options hold lists
-
-
-def _planned(call: Call) -> Executable:
+def _entry(call: Call) -> Entry:
     """Threads that meet the same new call each plan it, since Ctrl-C or a fork could strand a lock."""
-    key = _key(call)
-    found = _plans.get(key)
-    if found is None:
-        try:
-            problem, results = describe(call)
-            found = Executable(plan(problem, hardware(results[0].device)[0]) if problem else Plan(), results)
-        except Declined as reason:
-            found = str(reason)
-        if len(_plans) >= MAX_PLANS:
-            forget()
-        _plans[key] = found
-    if isinstance(found, str):
-        raise Declined(found)
-    return found
+    if found := RUNTIME.ledger.entries.get(call):
+        return found
+    try:
+        problem, results = describe(call)
+    except Declined as reason:
+        return RUNTIME.ledger.add(Entry(call, None, str(reason)))
+    made = plan(problem, hardware(call.input.device).device) if problem else Plan()
+    _log.debug("planned %s: %s", call, made)
+    return RUNTIME.ledger.add(Entry(call, Executable(made, results), None))
 
 
 def _fitted(call: Call, outs: Sequence[Tensor]) -> tuple[Layout, ...]:
@@ -136,7 +133,7 @@ def _fitted(call: Call, outs: Sequence[Tensor]) -> tuple[Layout, ...]:
         raise Declined(INVALID)
     for out, (shape, strides, *_) in pairs:
         if out.shape != shape:
-            if out.numel() and call.operator.warns_on_resize:
+            if out.numel() and call.operator.family.warns_on_resize:
                 message = f"An output with one or more elements was resized since it had shape {list(out.shape)}"
                 warnings.warn(f"{message}, which does not match the required output shape {list(shape)}.", stacklevel=1)
             out.resize_(shape).as_strided_(shape, strides)

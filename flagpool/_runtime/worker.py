@@ -1,28 +1,40 @@
-"""A process that compiles kernels into Triton's cache. It is run as a script, and ends when it has been idle."""
+"""A process that compiles kernels into Triton's cache, and ends when it has been idle.
 
-import contextlib
+It answers each job with a line as it begins, and with another as it ends: an error, or nothing.
+"""
+
 import gc
 import os
 import pickle
 import select
 import sys
-import types
+from typing import NamedTuple
 
-_IDLE_SECONDS = 20
+from flagpool._lowering.lower import Kernel
+from flagpool._runtime.build import Target, build, summary, warm_up
 
-if __name__ == "__main__":
-    sys.path[:] = sys.argv[1:]
-    # The package's own __init__ would import torch, which takes longer than a kernel.
-    sys.modules["flagpool"] = package = types.ModuleType("flagpool")
-    package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
-    from flagpool._runtime.build import build
+_IDLE_SECONDS = 30
 
-    replies, sys.stdout = sys.stdout.buffer, sys.stderr
+
+class Job(NamedTuple):
+    kernel: Kernel
+    target: Target
+    environment: dict[str, str]  # the program may have moved Triton's cache since this process started
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Triton prints all of a kernel that its assembler refuses
     gc.disable()  # it would slow each compile by a few percent, so it runs between them
+    warm_up()
     while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        job = pickle.load(sys.stdin.buffer)
-        with contextlib.suppress(Exception):  # the program meets the same error when it finds no binary
-            build(*job)
-        replies.write(b".")
-        replies.flush()
+        job: Job = pickle.load(sys.stdin.buffer)
+        print(file=replies)
+        os.environ.clear()
+        os.environ.update(job.environment, TRITON_ALWAYS_COMPILE="1")  # what the cache holds may be damaged
+        try:
+            build(job.kernel, job.target)
+            print(file=replies)
+        except Exception as error:
+            print(summary(error), file=replies)
         gc.collect()

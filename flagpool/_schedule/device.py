@@ -1,6 +1,6 @@
 from typing import NamedTuple
 
-REGISTER_FILE, RESIDENT_THREADS = 65536, 2048  # of a multiprocessor, on every GPU that we know
+REGISTER_FILE = 65536  # of a multiprocessor, on every GPU that we know
 
 
 class Device(NamedTuple):
@@ -10,10 +10,11 @@ class Device(NamedTuple):
     warp_size: int
     l2_bytes: int
     gigabytes_per_second: float  # of its memory
+    resident_threads: int = 2048  # that a multiprocessor holds
 
     def share(self, threads: float) -> float:
         """The part of the GPU that so many threads fill."""
-        return threads / (self.multiprocessors * RESIDENT_THREADS)
+        return threads / (self.multiprocessors * self.resident_threads)
 
 
 H100 = Device(132, 32, 50 * 2**20, 3400)  # for planning where there is no GPU

@@ -12,7 +12,7 @@ from flagpool._lowering.tiling import Tiling
 from flagpool._problem.operands import DST, SRC
 from flagpool._problem.windows import ceil_div
 from flagpool._schedule import traffic
-from flagpool._schedule.device import REGISTER_FILE, RESIDENT_THREADS, Device
+from flagpool._schedule.device import REGISTER_FILE, Device
 from flagpool._schedule.traffic import LINE, SECTOR, Access
 
 
@@ -134,7 +134,7 @@ def seconds(work: Work, device: Device, prices: Prices = PRICES) -> float:
     programs = ceil_div(w.programs, device.multiprocessors)  # of the busiest multiprocessor
     instructions = sum(map(operator.mul, w.instructions, p.instructions))
     registers = p.registers + p.loaded_register * w.loaded_registers + p.kept_register * w.kept_registers
-    resident = min(REGISTER_FILE / min(registers, 255), RESIDENT_THREADS) / (w.warps * device.warp_size)
+    resident = min(REGISTER_FILE / min(registers, 255), device.resident_threads) / (w.warps * device.warp_size)
     lifetime = p.start + p.wait * w.waits + p.barrier * w.warps * w.barriers + p.serial * instructions
     read = w.read_bytes - p.cached_share * w.cached_bytes + p.split_share * w.split_bytes
     moved = p.read_byte * read + p.written_byte * w.written_bytes

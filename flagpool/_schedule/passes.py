@@ -20,6 +20,8 @@ def chained(problem: Problem, steps: Sequence[dict[int, Windows]], keeps_layout:
     like_src = sorted(axes, key=lambda a: -problem.axes[a].strides.src)
     value = problem.operand(SRC).type
     by_the_output = 0 if problem.reduction.routes else final
+    # The backward of an enlargement adds up whole gradients, which could overflow before a later pass divides them.
+    divides_first = problem.reduction.weighs and any(w.step > w.scale for w in problem.windows)
     sizes = [w.source for w in problem.windows]
     src, src_winners = problem.operands[SRC], problem.operands[SRC_WINNERS]
     src_strides = [(axis.strides.src, axis.strides.src_winners) for axis in problem.axes]
@@ -42,7 +44,9 @@ def chained(problem: Problem, steps: Sequence[dict[int, Windows]], keeps_layout:
             # What an axis adds to a winner or a divisor, it adds once: where it is first pooled, or if it never is,
             # on the side of the forward's output.
             is_own = a in step and (a not in done or not src_winners)
-            if is_own or (a not in problem.pooled and number == by_the_output):
+            if divides_first:
+                is_own = number == 0
+            if is_own or (a not in problem.pooled and number == by_the_output and not divides_first):
                 part = part._replace(counts=axis.counts, index_stride=axis.index_stride, relative=axis.relative)
             parts.append(part)
         is_in_order = not (problem.reduction.selects and step and done and min(done) < max(step))
@@ -52,7 +56,7 @@ def chained(problem: Problem, steps: Sequence[dict[int, Windows]], keeps_layout:
                     problem,
                     axes=tuple(parts),
                     operands=(src, dst, src_winners, dst_winners, problem.operands[FLAG]),
-                    divisor=problem.divisor if number == final else 1,
+                    divisor=problem.divisor if number == (0 if problem.reduction.weighs else final) else 1,
                     in_order=is_in_order,
                     rotation=None if number else problem.rotation,
                 )

@@ -30,6 +30,9 @@ class Plan(NamedTuple):
     steps: tuple[Step, ...] = ()  # one for each pass
     scratch_bytes: int = 0
 
+    def __str__(self) -> str:
+        return ", then ".join(map(str, self.passes)) or "nothing to do"
+
 
 def plan(problem: Problem, device: Device) -> Plan:
     return assembled(problem, choose(problem, device).passes, device)

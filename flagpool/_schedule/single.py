@@ -20,6 +20,24 @@ class Pass(NamedTuple):
     problem: Problem
     schedule: Schedule
 
+    def __str__(self) -> str:
+        """Each axis as `source>size`, with its block, taps and lanes where those are not 1, 0 and 1; then the tile."""
+        s, axes = self.schedule, []
+        for a, (w, (block, taps, lanes)) in enumerate(zip(self.problem.windows, s.axes, strict=True)):
+            notes = [f"block {block}"] * (block > 1) + [f"taps {taps}"] * (taps > 0) + [f"lanes {lanes}"] * (lanes > 1)
+            if a == s.shared_axis:
+                notes = ["shared"]
+            elif a == s.plane_axis:
+                notes = [f"{s.planes} {'channels' if s.neighbours else 'planes'}"]
+            elif (a,) == self.problem.pooled[:1]:
+                notes = [f"walk {s.walk_length}"] if s.walk_length else notes + ["slide"] * s.slides
+            axes.append(
+                f"{w.source}>{w.size}"[: None if not w.is_untouched else len(str(w.source))]
+                + (f" ({', '.join(notes)})" if notes else "")
+            )
+        tile = [f"vector {s.vector}"] * (s.vector > 1) + [f"{s.rows} rows", f"{s.warps} warps"] + ["packed"] * s.pack
+        return f"{self.strategy}: {' x '.join(axes)}; {', '.join(tile)}"
+
 
 class Candidate(NamedTuple):
     seconds: float  # estimated

@@ -5,78 +5,92 @@ of `max_pool` without indices; their backward takes the size and strides of the 
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from flagpool import _environment, _internals
-from flagpool._ops.contract import offsets_dtype
 from flagpool._ops.layouts import MASKS, Layout, innermost_channels
 from flagpool._ops.offsets import to_offsets
-from flagpool._ops.operators import OPERATORS, Operator
+from flagpool._ops.operators import FAMILIES, OPERATORS, Form, Operator, Options
+from flagpool._ops.pools import offsets_dtype
 from flagpool._runtime import runner
 from flagpool._torch.stock import aten_op, gradient_from_offsets, outline, safely
 
-_FIXED_MAX = [operator for operator in OPERATORS if operator.is_max and not operator.adaptive]
-DEFINED = (
-    *OPERATORS,
-    *(operator._replace(form="offsets") for operator in _FIXED_MAX),
-    *(operator._replace(form="values") for operator in _FIXED_MAX if not operator.backward),
-)
+_WITHOUT_INDICES = ((False, Form.VALUES), (False, Form.OFFSETS), (True, Form.OFFSETS))
+DEFINED = (*OPERATORS, *(Operator(it, *way) for it in FAMILIES if it.has_offsets for way in _WITHOUT_INDICES))
+
+_TYPES = {
+    **dict.fromkeys(("input", "grad_output"), "Tensor"),
+    **dict.fromkeys(("kernel_size", "stride", "padding", "dilation", "output_size"), "SymInt[]"),
+    **dict.fromkeys(("ceil_mode", "count_include_pad"), "bool"),
+    "divisor_override": "int?",
+}
 
 library = torch.library.Library("flagpool", "DEF")
 
 
 def custom_name(operator: Operator) -> str:
-    if operator.form == "aten":
+    if operator.form == Form.ATEN:
         return operator.name
-    return f"_{operator.family}_{operator.form}" + "_backward" * operator.backward
+    form = "values" if operator.form == Form.VALUES else "offsets"
+    return f"_{operator.family.name}_{form}" + "_backward" * operator.backward
 
 
 def custom_op(operator: Operator) -> Any:
     return getattr(torch.ops.flagpool, custom_name(operator)).default
 
 
+def custom_arguments(operator: Operator, options: Options, keep_layout: bool, **tensors: Any) -> list[Any]:
+    """For the backward from offsets, `input` may be a Layout."""
+    listed = operator.listed(options, **tensors)
+    if _takes_a_layout(operator):
+        image = tensors["input"] if isinstance(tensors["input"], Layout) else outline(tensors["input"])
+        listed[1:2] = image.shape, image.strides
+    return [*listed, keep_layout]
+
+
+def named(operator: Operator, args: Sequence[Any]) -> tuple[dict[str, Any], bool]:
+    """The inverse: ATen's arguments by name, and `keep_layout`."""
+    *listed, keep_layout = args
+    if _takes_a_layout(operator):
+        gradient, shape, strides = listed[:3]
+        listed[1:3] = [Layout(tuple(shape), tuple(strides), gradient.dtype, gradient.device)]
+    return operator.named(listed), keep_layout
+
+
 def compute(operator: Operator, *args: Any) -> Any:
     """Runs the kernels, or else the stock operator. Either way the results have the same strides."""
     with _internals.no_torch_function():
-        *arguments, keep_layout = _with_layout(operator, args)
+        arguments, keep_layout = named(operator, args)
         if args[0].device.type == _environment.device_type():
-            call = runner.call_of(operator, arguments, keep_layout, takes_masks=_is_fixed_max_forward(operator))
-            if done := runner.run(call, arguments):
-                runner.remember(f"flagpool::{custom_name(operator)}", args, operator, done[1])
-                return done[0]
+            takes_masks = operator.family.has_offsets and not operator.backward
+            call = runner.call_of(operator, arguments, keep_layout, takes_masks)
+            if (results := runner.run(call, arguments, name=f"flagpool::{custom_name(operator)}")) is not None:
+                return results
         return _through_aten(operator, False, *args)
 
 
-def _is_fixed_max_forward(operator: Operator) -> bool:
-    return operator.is_max and not operator.adaptive and not operator.backward
-
-
-def _with_layout(operator: Operator, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    if operator.form == "aten" or not operator.backward:
-        return args
-    gradient, shape, strides, *rest = args
-    return gradient, Layout(tuple(shape), tuple(strides), gradient.dtype, gradient.device), *rest
+def _takes_a_layout(operator: Operator) -> bool:
+    return operator.backward and operator.form == Form.OFFSETS
 
 
 def _through_aten(operator: Operator, is_fake: bool, *args: Any) -> Any:
-    *arguments, keep_layout = _with_layout(operator, args)
-    first, image = arguments[0], arguments[operator.backward]
-    image = image if isinstance(image, Layout) else outline(image)
-    if operator.backward and operator.form == "offsets":
-        results = [
-            first.new_empty(image.shape)
-            if is_fake
-            else gradient_from_offsets(operator, first, image, arguments[2:-1], arguments[-1])
-        ]
-    elif _is_fixed_max_forward(operator):
-        results = _max_through_aten(operator, is_fake, *arguments)
+    arguments, keep_layout = named(operator, args)
+    first, options, image = args[0], Options.among(arguments), arguments["input"]
+    if _takes_a_layout(operator) and is_fake:
+        results = [first.new_empty(image.shape)]
+    elif _takes_a_layout(operator):
+        results = [gradient_from_offsets(operator, first, image, options, arguments["winners"])]
+    elif operator.family.has_offsets and not operator.backward:
+        results = _max_through_aten(operator, is_fake, image, options)
     else:
-        stock = safely(operator, aten_op(operator), *arguments)
+        stock = safely(operator, aten_op(operator), arguments)
         results = list(stock) if isinstance(stock, tuple) else [stock]
 
+    image = image if isinstance(image, Layout) else outline(image)
     channels = innermost_channels(operator, image, keep_layout)
     order = sorted(range(len(image.shape)), key=lambda dim: dim == channels)
     shape = image.shape if operator.backward else results[0].shape
@@ -86,35 +100,24 @@ def _through_aten(operator: Operator, is_fake: bool, *args: Any) -> Any:
     return tuple(copies) if len(copies) > 1 else copies[0]
 
 
-def _max_through_aten(operator: Operator, is_fake: bool, image: Tensor, *options: Any) -> list[Tensor]:
+def _max_through_aten(operator: Operator, is_fake: bool, image: Tensor, options: Options) -> list[Tensor]:
     """Only the CPU has stock kernels for masks, and none for bool."""
-    is_mask = image.dtype in MASKS and not (is_fake or image.is_meta)
+    is_mask, dims = image.dtype in MASKS and not (is_fake or image.is_meta), operator.family.dims
     source = image.to("cpu", torch.uint8 if image.dtype == torch.bool else image.dtype) if is_mask else image
-    values, winners = aten_op(operator)(source, *options)
-    if operator.form == "offsets" and is_fake:
-        winners = winners.to(offsets_dtype(operator.dims, *options))
-    elif operator.form == "offsets":
-        winners = to_offsets(winners, image.shape[-operator.dims :], options)
-    return [values.to(image.dtype), winners][: 1 if operator.form == "values" else 2]
+    values, winners = aten_op(operator)(*operator.listed(options, input=source))
+    if operator.form == Form.OFFSETS and is_fake:
+        winners = winners.to(offsets_dtype(dims, options))
+    elif operator.form == Form.OFFSETS:
+        winners = to_offsets(winners, image.shape[-dims:], options)
+    return [values.to(image.dtype), *[winners] * operator.writes_winners]
 
 
 def _schema(operator: Operator) -> str:
-    window = "SymInt[] kernel_size, SymInt[] stride, SymInt[] padding"
-    if operator.adaptive:
-        options = [] if operator.backward else ["SymInt[] output_size"]
-    elif operator.is_max:
-        options = [window, "SymInt[] dilation, bool ceil_mode"]
-    else:
-        options = [window, "bool ceil_mode, bool count_include_pad, int? divisor_override"]
-    tensors, winners = ["Tensor input"], []
-    if operator.backward and operator.form == "offsets":
-        tensors, winners = ["Tensor grad_output, SymInt[] input_size, SymInt[] input_stride"], ["Tensor offsets"]
-    elif operator.backward:
-        tensors, winners = ["Tensor grad_output, Tensor input"], ["Tensor indices"] * operator.is_max
-    returns = (
-        "(Tensor, Tensor)" if operator.is_max and not operator.backward and operator.form != "values" else "Tensor"
-    )
-    return f"{custom_name(operator)}({', '.join([*tensors, *options, *winners, 'bool keep_layout'])}) -> {returns}"
+    declared = {name: f"{kind} {name}" for name, kind in _TYPES.items()} | {"winners": "Tensor indices"}
+    if _takes_a_layout(operator):
+        declared |= {"input": "SymInt[] input_size, SymInt[] input_stride", "winners": "Tensor offsets"}
+    parameters = ", ".join([*(declared[name] for name in operator.parameters), "bool keep_layout"])
+    return f"{custom_name(operator)}({parameters}) -> {'(Tensor, Tensor)' if operator.writes_winners else 'Tensor'}"
 
 
 def _define(operator: Operator) -> None:

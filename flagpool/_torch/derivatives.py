@@ -12,38 +12,35 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from flagpool import _environment, _internals
 from flagpool._ops.layouts import FLOATS
 from flagpool._ops.offsets import to_indices
-from flagpool._ops.operators import Operator
+from flagpool._ops.operators import Family, Form, Operator, Options
 from flagpool._torch import composites
-from flagpool._torch.custom_ops import DEFINED, compute, custom_name, custom_op, library
-from flagpool._torch.stock import aten_op, blank_like
+from flagpool._torch.custom_ops import DEFINED, compute, custom_arguments, custom_name, custom_op, library, named
+from flagpool._torch.stock import aten_op, blank_like, gradient_from_offsets, outline
 
 
-def pooled(operator: Operator, image: Tensor, *options: Any) -> Tensor:
-    """A differentiable call that keeps the layout, and returns no indices."""
-    is_mean = operator.adaptive and not operator.is_max and all(isinstance(n, int) and n == 1 for n in options[0])
-    is_mean = is_mean and len(options[0]) == operator.dims and image.dtype in FLOATS
-    needs_no_indices = operator.is_max and not operator.adaptive
-    if torch.compiler.is_compiling():
-        if needs_no_indices and not _internals.is_exporting() and not _is_transformed(image):
-            if image.requires_grad and torch.is_grad_enabled():
-                return custom_op(operator._replace(form="offsets"))(image, *options, True)[0]
-            return custom_op(operator._replace(form="values"))(image, *options, True)
-    elif (is_mean or needs_no_indices) and _is_plain(image):
-        with _internals.no_torch_function():
-            result = composites.take(operator, image, options, True, takes_masks=needs_no_indices)
-        if result is not None:
-            return result
-    if is_mean:
-        return image.mean(list(range(-operator.dims, 0)), keepdim=True)
-    results = apply(operator, image, *options, True)
-    return results[0] if operator.is_max else results
+def pooled(family: Family, image: Tensor, options: Options, return_indices: bool) -> Any:
+    """A differentiable call that keeps the layout."""
+    form, is_traced = Form.ATEN, torch.compiler.is_compiling()
+    if family.has_offsets and not return_indices and not _internals.MISSING:
+        trains = image.requires_grad and torch.is_grad_enabled()
+        if not (_internals.is_exporting() or _is_transformed(image)) if is_traced else _is_plain(image):
+            form = Form.OFFSETS if trains else Form.VALUES
+    is_global = len(options.output_size) == family.dims and all(
+        isinstance(n, int) and n == 1 for n in options.output_size
+    )
+    if is_global and not family.reduction.selects and image.dtype in FLOATS and (is_traced or not _is_plain(image)):
+        return image.mean(list(range(-family.dims, 0)), keepdim=True)
+    operator = Operator(family, False, form)
+    results = _apply(operator, *custom_arguments(operator, options, True, input=image))
+    return results[0] if operator.writes_winners and not return_indices else results
 
 
-def apply(operator: Operator, *args: Any) -> Any:
+def _apply(operator: Operator, *args: Any) -> Any:
     """A differentiable call with the arguments of the custom operator. In eager code it gains forward AD and vmap."""
-    if torch.onnx.is_in_onnx_export() or (torch.compiler.is_compiling() and _is_transformed(args[0])):
+    is_traced = torch.compiler.is_compiling()
+    if _internals.MISSING or torch.onnx.is_in_onnx_export() or (is_traced and _is_transformed(args[0])):
         return aten_op(operator)(*args[:-1])
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if is_traced or torch.jit.is_tracing():
         return custom_op(operator)(*args)
     if _internals.is_functionalizing():  # which has no rule for an autograd.Function
         return aten_op(operator)(*args[:-1])
@@ -58,33 +55,37 @@ def _is_transformed(tensor: Tensor) -> bool:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return composites.is_plain(_internals.dispatch_keys(tensor), tensor, _environment.device_type())
+    device_type = _environment.device_type()
+    return device_type is not None and composites.is_plain(_internals.dispatch_keys(tensor), tensor, device_type)
 
 
-def _remember(operator: Operator, ctx: Any, inputs: Sequence[Any], output: Any) -> list[Tensor]:
-    """Sets up `ctx`, and returns the tensors that it saved: the forward's input and, for max, its indices."""
-    *arguments, ctx.keep_layout = inputs
-    image, *ctx.options = arguments[operator.backward :]
-    saved = [image]
-    if operator.is_max:
-        saved.append(ctx.options.pop() if operator.backward else output[1])
-    if operator.adaptive and operator.backward:
-        ctx.options = [list(inputs[0].shape[-operator.dims :])]
+def _remember(operator: Operator, ctx: Any, inputs: Sequence[Any], output: Any) -> tuple[Tensor | None, Tensor | None]:
+    """Sets up `ctx`, and returns the tensors that it saved: the forward's input unless it has offsets, and winners."""
+    arguments, ctx.keep_layout = named(operator, inputs)
+    image, ctx.options = arguments["input"], Options.among(arguments)
+    if operator.backward and operator.family.is_adaptive:
+        ctx.options = Options(output_size=arguments["grad_output"].shape[-operator.family.dims :])
+    if operator.form == Form.OFFSETS:
+        image, ctx.layout = None, outline(image) if isinstance(image, Tensor) else image
     ctx.operator, ctx.arguments = operator, len(inputs)
+    saved = image, output[1] if operator.writes_winners else arguments.get("winners")
     ctx.save_for_backward(*saved)
     return saved
 
 
 def _linear(ctx: Any, vector: Tensor, backward: bool) -> Tensor:
-    """With the indices fixed, a pool is linear. This applies it, or its transpose, to a vector."""
-    operator = ctx.operator._replace(backward=backward)
-    image, *indices = ctx.saved_tensors
-    if backward:
-        image = blank_like(image, vector) if get_proxy_mode() else image
-        return apply(operator, vector, image, *([] if operator.adaptive else ctx.options), *indices, ctx.keep_layout)
-    if not indices:
-        return apply(operator, vector, *ctx.options, ctx.keep_layout)
-    return _at(vector, indices[0], operator.dims)
+    """With the winners fixed, a pool is linear. This applies it, or its transpose, to a vector."""
+    operator, (image, winners) = ctx.operator._replace(backward=backward), ctx.saved_tensors
+    dims, has_offsets = operator.family.dims, operator.form == Form.OFFSETS
+    if not backward and winners is None:
+        return _apply(operator, *custom_arguments(operator, ctx.options, ctx.keep_layout, input=vector))
+    if not backward:
+        return _at(vector, to_indices(winners, vector.shape[-dims:], ctx.options) if has_offsets else winners, dims)
+    if has_offsets and not (get_proxy_mode() or torch.compiler.is_compiling() or _is_plain(vector)):
+        return gradient_from_offsets(operator, vector, ctx.layout, ctx.options, winners)
+    image = ctx.layout if has_offsets else blank_like(image, vector) if get_proxy_mode() else image
+    tensors = {"grad_output": vector, "input": image, "winners": winners}
+    return _apply(operator, *custom_arguments(operator, ctx.options, ctx.keep_layout, **tensors))
 
 
 def _at(vector: Tensor, indices: Tensor, dims: int) -> Tensor:
@@ -114,9 +115,9 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        if not ctx.operator.is_max or ctx.operator.backward:
+        if not ctx.operator.writes_winners:
             return _linear(ctx, tangents[1], ctx.operator.backward)
-        with _internals.forward_ad_on():  # or an outer transform would take what `gather` gives for a constant
+        with _internals.set_forward_ad(True):  # or an outer transform would take what `gather` gives for a constant
             return _linear(ctx, tangents[1], backward=False), None
 
     @staticmethod
@@ -128,7 +129,7 @@ class _Eager(torch.autograd.Function):
             else arg
             for arg, dim in zip(args, in_dims[1:], strict=True)
         ]
-        results = apply(operator, *(arg.flatten(0, 1) if isinstance(arg, Tensor) else arg for arg in stacked))
+        results = _apply(operator, *(arg.flatten(0, 1) if isinstance(arg, Tensor) else arg for arg in stacked))
         if isinstance(results, Tensor):
             return results.unflatten(0, stacked[0].shape[:2]), 0
         return tuple(result.unflatten(0, stacked[0].shape[:2]) for result in results), (0, 0)
@@ -138,32 +139,10 @@ def _register(operator: Operator) -> None:
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         _remember(operator, ctx, inputs, output)
 
-    def keep_offsets(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        image, *ctx.options = inputs
-        ctx.input = image.shape, image.stride()
-        ctx.save_for_backward(output[1])
-
-    def route(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        *options, keep_layout = ctx.options
-        backward = custom_op(operator._replace(backward=True))
-        return backward(gradient, *ctx.input, *options, *ctx.saved_tensors, keep_layout), *[None] * len(ctx.options)
-
-    def keep_routes(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        _, _, _, *ctx.options, offsets, _ = inputs
-        ctx.arguments = len(inputs)
-        ctx.save_for_backward(offsets)
-
-    def pick(ctx: Any, vector: Tensor) -> tuple[Tensor | None, ...]:
-        indices = to_indices(ctx.saved_tensors[0], vector.shape[-operator.dims :], ctx.options)
-        return _at(vector, indices, operator.dims), *[None] * (ctx.arguments - 1)
-
     name = f"flagpool::{custom_name(operator)}"
-    if operator.form == "aten":
-        torch.library.register_autograd(name, _gradients, setup_context=setup_context, lib=library)
-    elif operator.form == "offsets":
-        backward, keep = (pick, keep_routes) if operator.backward else (route, keep_offsets)
-        torch.library.register_autograd(name, backward, setup_context=keep, lib=library)
+    torch.library.register_autograd(name, _gradients, setup_context=setup_context, lib=library)
 
 
 for _operator in DEFINED:
-    _register(_operator)
+    if _operator.form != Form.VALUES:
+        _register(_operator)

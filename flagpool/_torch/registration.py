@@ -1,77 +1,186 @@
-"""Puts flagpool's operators into PyTorch's dispatcher, and takes them out again."""
+"""Puts flagpool's kernels into PyTorch's dispatcher when a family is first switched on. There they stay.
+
+With the switch off, replay passes a call on at next to no cost. Python cannot, so without replay a family's kernels
+leave once enough calls have found it off.
+"""
 
 import contextlib
 import functools
-import os
 import re
-import threading
-import time
 import warnings
-import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from flagpool import _internals
-from flagpool._ops.operators import OPERATORS, Operator
-from flagpool._runtime import replay, runner
-from flagpool._torch import compile as compiling
-from flagpool._torch.composites import GRADIENT, composite
-from flagpool._torch.custom_ops import DEFINED, custom_name, custom_op
-from flagpool._torch.leaves import leaf
+from flagpool._ops.operators import Family, Form, Operator
+from flagpool._runtime.background import fork_safe_lock
+from flagpool._runtime.native import layout, replay
+from flagpool._runtime.native.layout import Job
+from flagpool._torch import composites, leaves
+from flagpool._torch.custom_ops import DEFINED, custom_name
+from flagpool._torch.overrides import ORIGIN, is_on_top, overload
+from flagpool._torch.state import STATE, Selection, bits_of
+
+lock = fork_safe_lock()
+
+_FIRST_PATIENCE = 200  # calls that find the switch off. They cost about as much as registering again would
+_SELECT = torch.DispatchKey.BackendSelect
 
 
-class Selection(NamedTuple):
-    families: frozenset[str] = frozenset()
-    keep_layout: bool = False
-    device_type: str = ""
-    waits: bool = True
-    refusal: str | None = None  # why the overrides only watch
+class Override:
+    """Flagpool's Python kernel for one operator at one dispatch key, and perhaps replay's front on top of it."""
+
+    def __init__(self, group: "Group", name: str, key: str, job: Job, kernel: Callable[..., Any]) -> None:
+        """`kernel` takes this override, the dispatch keys, and the operator's arguments."""
+        self.group, self.name, self.key, self.job, self._kernel = group, f"aten::{name}", key, job, kernel
+        self._library: torch.library.Library | None = None
+        self._beneath: Any = None
+        # A thread that has looked up a kernel, and waits for the GIL to run it, crashes if it is freed meanwhile.
+        self._kept_alive: list[Any] = []
+
+    def install(self) -> None:
+        self.remove()
+        is_last = self.key == _SELECT.name
+        self._beneath = None if is_last else torch.library.get_kernel(self.name, self.key)
+        native = replay.STATE.functions
+        beneath = native.kernel_at(self.name.encode(), self.key.encode()) if native and not is_last else None
+
+        def kernel(*args: Any, **outs: Any) -> Any:
+            if replay.STATE.has_news:  # not on the thread that built it: the tables must not change under a program
+                REGISTRY.adopt_replay()
+            with _internals.no_torch_function():  # a subclass has had its turn, and must not see our own reads
+                return self._kernel(self, *args, **outs)
+
+        self._library = torch.library.Library("aten", "IMPL")
+        with _overriding_quietly():
+            hidden = _internals.hidden_from_dynamo(kernel)
+            self._library.impl(self.name, hidden, self.key, with_keyset=True, allow_override=True)
+        _internals.allow_overrides(self._library)
+        self._kept_alive.append(torch.library.get_kernel(self.name, self.key))
+        if native:
+            _front(self.name, self.key, self.group.backend, self.job, self.group.bits, beneath)
+        _internals.forget_dispatch(overload(self.name))
+
+    def remove(self) -> None:
+        if replay.STATE.functions:
+            replay.STATE.functions.withdraw(self.name.encode(), self.key.encode())
+        if self._library:
+            _internals.unregister(self._library)
+            _internals.forget_dispatch(overload(self.name))
+        self._library = None
+
+    def stock(self, keys: torch.DispatchKeySet, *args: Any, **outs: Any) -> Any:
+        """Calls the kernel that this one has overridden. If that is another library's, it can go before ours does."""
+        if self._beneath is None:
+            return overload(self.name).redispatch(_internals.keys_after(_SELECT, keys), *args, **outs)
+        try:
+            return self._beneath.call_boxed(keys, *args, **outs)
+        except RuntimeError as error:
+            if "SafeKernelFunction has been invalidated" not in str(error):
+                raise
+        with lock:
+            self.install()
+        return self._beneath.call_boxed(keys, *args, **outs)
+
+    def selection(self) -> Selection | None:
+        """What the switch says, if it is on for this operator."""
+        selection = STATE.selection
+        if selection.bits & self.group.bits and selection.device_type == self.group.device_type:
+            self.group.idle_calls = 0
+            return selection
+        self.group.idle_calls += 1
+        if self.group.idle_calls > self.group.patience and not replay.STATE.functions:
+            self.group.retire()
+        return None
 
 
-lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
-was_ever_installed = False
+class Group:
+    """The overrides of a family on one kind of device."""
 
-# A thread that has looked up an override, and waits for the GIL to run it, crashes if the override is freed
-# meanwhile. A handle keeps it alive, so handles outlive their registration by far longer than such a wait. Time
-# alone is no measure of that: the whole process can be suspended, or starved of CPU, while a thread waits.
-_GRACE_SECONDS, _GRACE_CHANGES = 10.0, 256
-_retired: deque[tuple[float, list[Any]]] = deque()
-_handles: list[Any] = []
-_library: torch.library.Library | None = None
-_installed: Selection | None = Selection()  # None while it changes, and after an interrupt
-_replayable: list[tuple[str, str]] = []  # the names and keys of the overrides that replay is not yet in front of
-_rerouted: list[Any] = []  # operators for which Python's dispatcher may have cached a choice of kernel
-_exit_hooks: list[Any] = []
+    def __init__(self, family: Family, device_type: str) -> None:
+        self.family, self.device_type, self.backend = family, device_type, device_type.upper()
+        self.bits, self.idle_calls, self.patience, self.is_installed = bits_of(family), 0, _FIRST_PATIENCE, False
+        self.overrides = []
+        for operator in (Operator(family), Operator(family, backward=True)):
+            job = Job.MAX_BACKWARD if operator.backward and family.has_offsets else Job.LEAF
+            kernel = functools.partial(leaves.leaf, operator)
+            for name in filter(None, (operator.name, operator.out_overload)):
+                self.overrides.append(Override(self, name, self.backend, job, kernel))
+        job = Job.MAX_COMPOSITE if family.has_offsets else Job.MEAN_COMPOSITE
+        kernel = functools.partial(composites.max_pool if family.has_offsets else composites.global_average, family)
+        # For inference mode at BackendSelect: a kernel at the backend's key would make exports keep a composite whole.
+        for key in (f"Autograd{self.backend}", _SELECT.name):
+            self.overrides += [Override(self, name, key, job, kernel) for name in family.composites]
+
+    def install(self) -> None:
+        for override in self.overrides:
+            override.install()
+        self.idle_calls, self.is_installed = 0, True
+
+    def retire(self) -> None:
+        """Not from under another library's kernel, which may call ours. The next time takes twice as long."""
+        with lock:
+            self.idle_calls, self.patience = 0, 2 * self.patience
+            if not STATE.selection.bits & self.bits and all(is_on_top(it.name, it.key) for it in self.overrides):
+                self.is_installed = False
+                REGISTRY.ready.clear()
+                for override in self.overrides:
+                    override.remove()
 
 
-@_internals.hidden_from_dynamo
-def install(selection: Selection) -> None:
-    """Makes the dispatcher hold just this selection, whatever an interrupted call has left there."""
-    global _installed, _library, was_ever_installed
-    with lock:
-        if selection == _installed:
-            return
-        _installed = None
-        _uninstall()
-        runner.waits, runner.refusal = selection.waits, selection.refusal
-        compiling.follow(frozenset() if selection.refusal else selection.families, selection.device_type)
-        if selection.families:
-            _library, was_ever_installed = torch.library.Library("aten", "IMPL"), True
-            # At exit torch unregisters the library, and replay must go just before it does.
-            _exit_hooks.append(weakref.finalize(_library, replay.withdraw))
-            with _overriding_quietly():
-                for operator in (operator for operator in OPERATORS if operator.family in selection.families):
-                    _override_leaves(operator, selection)
-                    if not operator.backward and operator.adaptive != operator.is_max:
-                        _override_composites(operator, selection)
-            _internals.allow_overrides(_library)
-            _offer_own_operators(selection)
-            _put_replay_in_front(selection)
-        _installed = selection
+class Registry:
+    def __init__(self) -> None:
+        self.groups: dict[tuple[Family, str], Group] = {}
+        self.ready: set[tuple[int, str]] = set()  # the selections whose groups are all installed
+        self.fronted: set[str] = set()  # the backends whose operators have replay in front
+
+    def prepare(self, selection: Selection) -> None:
+        """Whatever an interrupted call has left undone."""
+        if selection.bits and (selection.bits, selection.device_type) not in self.ready:
+            self._install(selection)
+            self.ready.add((selection.bits, selection.device_type))
+
+    def adopt_replay(self) -> None:
+        with lock:
+            if replay.load():
+                for backend in {group.backend for group in self.groups.values()} - self.fronted:
+                    self._put_replay_in_front(backend)
+
+    def _install(self, selection: Selection) -> None:
+        groups = [(family, selection.device_type) for family in selection.families]
+        self.groups.update({key: Group(*key) for key in groups if key not in self.groups})
+        if selection.device_type == "cuda" or replay.STATE.functions:
+            self.adopt_replay()
+        for key in groups:
+            if not self.groups[key].is_installed:
+                self.groups[key].install()
+
+    def _put_replay_in_front(self, backend: str) -> None:
+        for group in (group for group in self.groups.values() if group.backend == backend and group.is_installed):
+            # While replay was being built, another library may have put its own kernel on top of ours.
+            if all(is_on_top(it.name, it.key) for it in group.overrides):
+                group.install()
+        _front("aten::mean.dim", _SELECT.name, backend, Job.LEAF)
+        for operator in DEFINED:  # compiled graphs call these, and would otherwise enter Python twice for each
+            name = f"flagpool::{custom_name(operator)}"
+            _front(name, backend, backend, Job.LEAF)
+            if operator.form != Form.VALUES:
+                _front(name, f"Autograd{backend}", backend, Job.CUSTOM_AUTOGRAD)
+        self.fronted.add(backend)
+
+
+REGISTRY = Registry()
+
+
+def _front(name: str, key: str, backend: str, job: Job, families: int = 0, beneath: int | None = None) -> None:
+    texts = {"name": name, "key": key, "backend": backend, "origin": f"registered at {ORIGIN}"}
+    site = layout.Site(job=job, families=families, beneath=beneath, **{n: text.encode() for n, text in texts.items()})
+    replay.STATE.functions.withdraw(site.name, site.key)
+    if error := replay.STATE.functions.front(site):
+        STATE.shortfall = f"native replay could not take {name}: {error.decode().splitlines()[0]}"
+    _internals.forget_dispatch(overload(name))
 
 
 @contextlib.contextmanager
@@ -84,104 +193,3 @@ def _overriding_quietly() -> Iterator[None]:
         yield
     finally:
         filters[:] = [entry for entry in filters if entry is not ignored]
-
-
-def _override_leaves(operator: Operator, selection: Selection) -> None:
-    key = selection.device_type.upper()
-    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))  # none is left after it, so calls need not carry them
-    for name in filter(None, (operator.name, operator.out_overload)):
-        stock = functools.partial(_stock_kernel(f"aten::{name}", key), keys)
-        _register(f"aten::{name}", key, leaf(operator, selection.keep_layout, stock), replays=name == operator.name)
-
-
-def _override_composites(operator: Operator, selection: Selection) -> None:
-    """At the autograd key, and for inference mode at BackendSelect: a backend's would make exports keep them whole."""
-    autograd, select = f"Autograd{selection.device_type.upper()}", torch.DispatchKey.BackendSelect
-    for short in (operator.family, *["max_pool1d"] * (operator.family == "max_pool2d")):
-        name, op = f"aten::{short}", getattr(torch.ops.aten, short).default
-        _rerouted.append(op)
-
-        def pass_on(keys: torch.DispatchKeySet, *args: Any, op: Any = op) -> Any:
-            return op.redispatch(_internals.keys_after(select, keys), *args)
-
-        # Replay steps aside straight to ATen's composite, so it stays out of the way of another library's kernel.
-        is_aten = not any(_internals.has_kernel(name, key) for key in (autograd, selection.device_type.upper()))
-        for key, step_aside in ((autograd, _stock_kernel(name, autograd)), (select.name, pass_on)):
-            kernel = composite(name, operator, selection.device_type, selection.keep_layout, step_aside)
-            _register(name, key, kernel, replays=is_aten, with_keyset=True)
-        _internals.forget_dispatch(op)
-
-
-def _offer_own_operators(selection: Selection) -> None:
-    """To replay. Compiled graphs call the custom operators, and would otherwise enter Python twice for each."""
-    backend = selection.device_type.upper()
-    _replayable.append((GRADIENT, f"Autograd{backend}"))
-    _rerouted.append(torch.ops.flagpool._gradient.default)
-    for operator in (operator for operator in DEFINED if operator.family in selection.families):
-        keys = [backend] if operator.form == "values" else [backend, f"Autograd{backend}"]
-        _replayable.extend((f"flagpool::{custom_name(operator)}", key) for key in keys)
-        _rerouted.append(custom_op(operator))
-
-
-def _stock_kernel(name: str, key: str) -> Callable[..., Any]:
-    """The kernel that is about to be overridden. If it is another library's, it can go before ours does."""
-    kernel = torch.library.get_kernel(name, key)
-
-    def call(*args: Any, **outs: Any) -> Any:
-        try:
-            return kernel.call_boxed(*args, **outs)
-        except RuntimeError as error:
-            if "SafeKernelFunction has been invalidated" not in str(error):
-                raise
-        with lock:
-            selection = _installed or Selection()
-            install(Selection())
-            uncovered = torch.library.get_kernel(name, key)
-            install(selection)
-        return uncovered.call_boxed(*args, **outs)
-
-    return call
-
-
-def _register(name: str, key: str, override: Callable[..., Any], replays: bool, with_keyset: bool = False) -> None:
-    def kernel(*args: Any, **outs: Any) -> Any:
-        if replay.is_fresh:  # not on the thread that built it: a program must not find the tables changing under it
-            with lock:
-                _put_replay_in_front(_installed or Selection())
-        return override(*args, **outs)
-
-    assert _library is not None
-    _library.impl(name, _internals.hidden_from_dynamo(kernel), key, with_keyset=with_keyset, allow_override=True)
-    _handles.append(torch.library.get_kernel(name, key))
-    if replays:
-        _replayable.append((name, key))
-
-
-def _put_replay_in_front(selection: Selection) -> None:
-    if (selection.device_type == "cuda" and replay.load()) or replay.library is not None:
-        while _replayable:
-            name, key = _replayable.pop()
-            # While replay was being built, another library may have put its own kernel on top of ours.
-            is_own = name.startswith("flagpool::")
-            if is_own or _internals.was_registered_in(__file__, torch.library.get_kernel(name, key)):
-                replay.front(name, key, selection.keep_layout)
-                _handles.append(torch.library.get_kernel(name, key))
-
-
-def _uninstall() -> None:
-    global _handles, _library
-    now = time.monotonic()
-    while len(_retired) > _GRACE_CHANGES and _retired[0][0] < now - _GRACE_SECONDS:
-        _retired.popleft()
-    _retired.append((now, _handles))
-    for hook in _exit_hooks:
-        hook.detach()
-    _exit_hooks.clear()
-    replay.withdraw()
-    if _library is not None:
-        _internals.unregister(_library)
-    _handles, _library = [], None
-    for op in _rerouted:
-        _internals.forget_dispatch(op)
-    _rerouted.clear()
-    _replayable.clear()

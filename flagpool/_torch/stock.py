@@ -1,6 +1,6 @@
 """PyTorch's own operators, for the calls that flagpool hands back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flagpool._ops.layouts import Layout, innermost_channels
 from flagpool._ops.offsets import to_indices
-from flagpool._ops.operators import Operator
+from flagpool._ops.operators import Operator, Options
 from flagpool._problem.strides import dense_strides
 
 
@@ -26,27 +26,20 @@ def blank_like(image: Tensor, gradient: Tensor) -> Tensor:
     return gradient.new_empty_strided(image.shape, image.stride())
 
 
-def safely(operator: Operator, stock: Callable[..., Any], *args: Any, **outs: Tensor) -> Any:
+def safely(operator: Operator, stock: Callable[..., Any], arguments: dict[str, Any], is_in_place: bool = False) -> Any:
     """Stock CUDA's `avg_pool2d_backward` is wrong for padded channels-last input, so it never gets any."""
-    if operator.name != "avg_pool2d_backward" or innermost_channels(operator, outline(args[1]), False) is None:
-        return stock(*args, **outs)
-    result = stock(args[0], args[1].contiguous(), *args[2:], **outs)
-    return result if outs else result.contiguous(memory_format=torch.channels_last)
+    image, is_at_risk = arguments["input"], operator.name == "avg_pool2d_backward" and any(arguments["padding"])
+    if not is_at_risk or innermost_channels(operator, outline(image), False) is None:
+        return stock(*arguments.values())
+    result = stock(*{**arguments, "input": image.contiguous()}.values())
+    return result if is_in_place else result.contiguous(memory_format=torch.channels_last)
 
 
 def gradient_from_offsets(
-    operator: Operator, gradient: Tensor, image: Layout, options: Sequence[Any], offsets: Tensor
+    operator: Operator, gradient: Tensor, image: Layout, options: Options, offsets: Tensor
 ) -> Tensor:
     """Through ATen's own backward, which every transform and subclass knows. It reads only the layout of its input."""
     strides = dense_strides(image.shape, innermost_channels(operator, image, False))
     stand_in = offsets.new_empty_strided(image.shape, strides, dtype=image.dtype)
-    indices = to_indices(offsets, image.shape[-operator.dims :], options)
-    return aten_op(operator)(gradient, stand_in, *with_defaults(operator, options), indices)
-
-
-def with_defaults(operator: Operator, options: Sequence[Any]) -> tuple[Any, ...]:
-    """The dispatcher leaves out the trailing arguments that have their default values."""
-    if operator.adaptive:
-        return tuple(options)
-    defaults = ([], [0], [1], False) if operator.is_max else ([], [0], False, True, None)
-    return (*options, *defaults[len(options) - 1 :])
+    indices = to_indices(offsets, image.shape[-operator.family.dims :], options)
+    return aten_op(operator)(*operator.listed(options, grad_output=gradient, input=stand_in, winners=indices))

@@ -1,27 +1,37 @@
-"""`enable` and `disable`: a process-wide stack of requests, of which the latest holds."""
+"""`enable` and `disable`. The switch is process-wide, because autograd runs a CUDA backward on a thread of its own.
+
+1. The latest request that still stands holds.
+2. A plain call stands until the end of the block that its thread made it in, if there is one.
+3. A switch that is entered, or that decorates, is no plain call: it stands only inside its block or function.
+"""
 
 import functools
 import inspect
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar, cast
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 from flagpool import _environment
-from flagpool._ops.operators import FAMILIES, FAMILY_OF
-from flagpool._torch import registration
-from flagpool._torch.registration import Selection
+from flagpool._ops.operators import FAMILIES, FAMILY_OF, Family
+from flagpool._runtime.native.layout import SHARED
+from flagpool._runtime.runner import RUNTIME
+from flagpool._torch.registration import REGISTRY, lock
+from flagpool._torch.state import OFF, STATE, Selection
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class _Request(NamedTuple):
-    owner: object
+@dataclass(eq=False, slots=True)
+class _Request:
     selection: Selection
+    owner: weakref.ref["Switch"]
     thread: int
-    is_block: bool  # it ends with a `with` block, unlike a plain call
+    is_block: bool
+    ends_with: "_Request | None" = None  # the block around a plain call
 
 
-# Process-wide, because autograd runs a CUDA backward on a thread of its own.
 _requests: list[_Request] = []
 
 
@@ -29,43 +39,63 @@ class Switch:
     """Takes effect at once. As a context manager or a decorator, it holds only inside the block or function."""
 
     def __init__(self, selection: Selection) -> None:
-        self._selection = selection
-        with registration.lock:
-            # Only the latest plain call can matter again: if this one turns out to be a block or a decorator.
-            self._request(_plain_calls_since(_latest(lambda request: request.is_block))[:-1], is_block=False)
+        self._selection, thread = selection, threading.get_ident()
+        with lock:
+            block = next((it for it in reversed(_requests) if it.is_block and it.thread == thread), None)
+            # A plain call whose switch is gone can never become a block. So it hides those before it for good.
+            siblings = [it for it in _requests if not it.is_block and it.ends_with is block]
+            hidden = siblings[: max((i for i, it in enumerate(siblings) if it.owner() is None), default=0)]
+            self._plain_call = _Request(selection, weakref.ref(self), thread, False, block)
+            _settle([it for it in _requests if it not in hidden], self._plain_call)
 
     def __enter__(self) -> None:
-        with registration.lock:
-            self._request(self._own_plain_call(), is_block=True)
+        with lock:
+            block = _Request(self._selection, weakref.ref(self), threading.get_ident(), True)
+            _settle([it for it in _requests if it is not self._plain_call], block)
 
     def __exit__(self, *exception: object) -> None:
-        with registration.lock:
-            thread = threading.get_ident()
-            block = _latest(lambda request: request.owner is self and request.is_block and request.thread == thread)
-            if block < 0:  # a generator can be closed by another thread
-                block = _latest(lambda request: request.owner is self and request.is_block)
-            _settle(_without([block, *_plain_calls_since(block)]))
+        with lock:
+            blocks = [it for it in _requests if it.is_block and it.owner() is self]
+            own = [it for it in blocks if it.thread == threading.get_ident()]
+            for block in (own or blocks)[-1:]:  # a generator can be closed by another thread
+                _settle([it for it in _requests if it is not block and it.ends_with is not block])
 
     def __call__(self, function: Function) -> Function:
-        with registration.lock:
-            _settle(_without(self._own_plain_call()))
+        with lock:
+            _settle([it for it in _requests if it is not self._plain_call])
 
-        @functools.wraps(function)
-        def switched(*args: Any, **kwargs: Any) -> Any:
+        def plain(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return function(*args, **kwargs)
 
-        @functools.wraps(function)
-        def switched_generator(*args: Any, **kwargs: Any) -> Any:
+        def generator(*args: Any, **kwargs: Any) -> Any:
             return (yield from _SwitchedSteps(self, function(*args, **kwargs)))
 
-        return cast(Function, switched_generator if inspect.isgeneratorfunction(function) else switched)
+        async def coroutine(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return await function(*args, **kwargs)
 
-    def _request(self, withdrawn: list[int], is_block: bool) -> None:
-        _settle(_without(withdrawn), _Request(self, self._selection, threading.get_ident(), is_block))
+        async def asynchronous_generator(*args: Any, **kwargs: Any) -> Any:
+            steps = function(*args, **kwargs)
+            step = steps.asend(None)
+            while True:
+                try:
+                    with self:
+                        item = await step
+                except StopAsyncIteration:
+                    return
+                try:
+                    step = steps.asend((yield item))
+                except BaseException as error:
+                    step = steps.athrow(error)
 
-    def _own_plain_call(self) -> list[int]:
-        return [i for i, request in enumerate(_requests) if request.owner is self and not request.is_block]
+        kinds = (
+            (inspect.isgeneratorfunction, generator),
+            (inspect.iscoroutinefunction, coroutine),
+            (inspect.isasyncgenfunction, asynchronous_generator),
+        )
+        switched: Any = next((wrapper for is_kind, wrapper in kinds if is_kind(function)), plain)
+        return cast(Function, functools.wraps(function)(switched))
 
 
 class _SwitchedSteps:
@@ -81,33 +111,16 @@ class _SwitchedSteps:
         return self.send(None)
 
 
-def _latest(matches: Callable[[_Request], bool]) -> int:
-    return max((i for i, request in enumerate(_requests) if matches(request)), default=-1)
-
-
-def _plain_calls_since(start: int) -> list[int]:
-    """Those of the calling thread."""
-    thread = threading.get_ident()
-    return [i for i, request in enumerate(_requests) if i > start and not request.is_block and request.thread == thread]
-
-
-def _without(places: list[int]) -> list[_Request]:
-    return [request for i, request in enumerate(_requests) if i not in places]
-
-
 def _settle(kept: list[_Request], *added: _Request) -> None:
-    """If this is interrupted, what was to be withdrawn still is, and what was to be added is not."""
-    try:
-        _requests[:] = [*kept, *added]
-        registration.install(current())
-    except BaseException:
-        _requests[:] = kept
-        registration.install(current())
-        raise
-
-
-def current() -> Selection:
-    return _requests[-1].selection if _requests else Selection()
+    """Registering is the one slow step, and so comes first: Ctrl-C in it leaves the switch as it was."""
+    standing = [*kept, *added]
+    selection = standing[-1].selection if standing else OFF
+    REGISTRY.prepare(selection)
+    _requests[:] = standing
+    RUNTIME.waits, RUNTIME.refusal = selection.waits, selection.refusal
+    STATE.was_ever_on |= bool(selection.bits)
+    STATE.selection, STATE.for_compile = selection, selection.for_compile
+    SHARED.families, SHARED.keeps_layout = selection.bits, selection.keep_layout
 
 
 def enable(
@@ -123,27 +136,33 @@ def enable(
     `keep_layout` makes the 3D pools return channels-last results for channels-last input, in eager code only.
     With `wait=False`, a call whose kernel is still compiling goes to PyTorch, so its last bits depend on timing.
     """
-    families = (FAMILIES if include is None else _families(include)) - _families(exclude or ())
-    device_type = _environment.device_type()
-    return Switch(
-        Selection(families, bool(keep_layout), device_type, bool(wait)) if families and device_type else Selection()
-    )
+    included, excluded = None if include is None else _listed(include), _listed(exclude or ())
+    return Switch(_selection(included, excluded, bool(keep_layout), bool(wait), _environment.device_type()))
 
 
 def disable() -> Switch:
     """Returns to PyTorch's own kernels. A plain call, a context manager or a decorator."""
-    return Switch(Selection())
+    return Switch(OFF)
 
 
 def is_enabled() -> bool:
-    """Whether any of flagpool's operators is in PyTorch's dispatcher now."""
-    with registration.lock:
-        registration.install(current())  # in case a second interrupt stopped the repair after the first
-        return bool(current().families) and not current().refusal
+    """Whether the switch is on for any operator."""
+    return bool(STATE.for_compile)
 
 
-def _families(names: str | Iterable[str]) -> frozenset[str]:
-    listed = [names] if isinstance(names, str) else list(names)
-    if unknown := [name for name in listed if name not in FAMILY_OF]:
+def families_named(names: Iterable[str]) -> frozenset[Family]:
+    if unknown := [name for name in names if name not in FAMILY_OF]:
         raise ValueError(f"unknown pooling functions {unknown}; the known ones are {', '.join(FAMILY_OF)}")
-    return frozenset(FAMILY_OF[name] for name in listed)
+    return frozenset(FAMILY_OF[name] for name in names)
+
+
+def _listed(names: str | Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+@functools.lru_cache(maxsize=256)
+def _selection(
+    include: tuple[str, ...] | None, exclude: tuple[str, ...], keep_layout: bool, waits: bool, device_type: str | None
+) -> Selection:
+    families = (frozenset(FAMILIES) if include is None else families_named(include)) - families_named(exclude)
+    return Selection(families, keep_layout, device_type, waits) if families and device_type else OFF

@@ -35,7 +35,7 @@ def test_global(layout):
     ids=str,
 )
 def test_the_vectors_of_a_global_backward_cross_from_plane_to_plane(shape, dtype, gradient):
-    case = Case("adaptive_avg_pool2d", shape, {"output_size": 1}, dtype=dtype, gradient=gradient, wants=("spread",))
+    case = Case("avg_pool2d", shape, {"kernel_size": shape[2:]}, dtype=dtype, gradient=gradient, wants=("spread",))
     assert check(case)[-1].passes[0].strategy == "spread"
 
 

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 import flagpool
 from flagpool._runtime import executable
+from flagpool._runtime.runner import RUNTIME
 from tests.cases import (
     DEVICE,
     DTYPES,
@@ -62,8 +63,9 @@ def test_training_saves_only_offsets_in_the_fewest_bytes(kernel, dilation, dtype
     x = torch.randn(1, 1, 20, 20, device=DEVICE, requires_grad=True)
     with planning_only() if DEVICE == "cpu" else instrumented(), flagpool.enable():
         y = F.max_pool2d(x, kernel, 1, kernel // 2, dilation)
+        forward, _ = RUNTIME.ledger.entries.values()
     assert_ran("max_pool2d_with_indices")
-    assert [(saved.shape, saved.dtype) for saved in y.grad_fn.saved_tensors] == [(y.shape, dtype)]
+    assert [saved.dtype for saved in forward.executable.results] == [y.dtype, dtype]
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64], ids=str)

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import flagpool
-from flagpool._ops.operators import OPERATORS
+from flagpool._ops.operators import OPERATORS, Options
+from flagpool._runtime.runner import NO_STORAGE
 from flagpool._torch.stock import aten_op
 from tests.cases import DEVICE, assert_ran, instrumented, placed
 
@@ -73,15 +74,10 @@ def test_invalid_forward(call):
 
 def arguments(operator):
     """A valid call, from 4 cells a side to 2."""
-    image, pooled = randn(2, 3, *[4] * operator.dims), randn(2, 3, *[2] * operator.dims)
-    if operator.adaptive:
-        options = [[2] * operator.dims]
-    else:
-        options = [[2], [2], [0], [1], False] if operator.is_max else [[2], [2], [0], False, True, None]
-    if not operator.backward:
-        return [image, *options]
-    indices = [aten_op(operator._replace(backward=False))(image, *options)[1]] if operator.is_max else []
-    return [pooled, image, *([] if operator.adaptive else options), *indices]
+    dims, forward = operator.family.dims, operator._replace(backward=False)
+    options, image = Options([2], [2], [0], [1], output_size=[2] * dims), randn(2, 3, *[4] * dims)
+    winners = aten_op(forward)(*forward.listed(options, input=image))[1] if operator.reduction.routes else None
+    return operator.listed(options, input=image, grad_output=randn(2, 3, *[2] * dims), winners=winners)
 
 
 BACKWARDS = [operator for operator in OPERATORS if operator.backward]
@@ -93,6 +89,14 @@ SPOILERS = {
     "dtype": lambda t: t.double(),
     "device": lambda t: t.cpu(),
 }
+CHECKED_BY_STOCK = {
+    *((f"{name}_backward", fault) for name in ("max_pool2d_with_indices", "adaptive_max_pool2d") for fault in SPOILERS),
+    *(
+        (f"{name}_backward", fault)
+        for name in ("avg_pool2d", "avg_pool3d", "max_pool3d_with_indices")
+        for fault in ("channels", "rank", "width")
+    ),
+}
 
 
 @pytest.mark.parametrize(
@@ -101,19 +105,22 @@ SPOILERS = {
         pytest.param(operator, fault, id=f"{operator.name}-{fault}", marks=[pytest.mark.gpu] * (fault == "device"))
         for operator in BACKWARDS
         for fault in SPOILERS
-        if fault != "width" or operator.is_max or not operator.adaptive  # any width is a valid output size there
+        if fault != "width" or operator.reduction.routes or not operator.family.is_adaptive  # or any width is valid
     ],
 )
 def test_a_wrong_gradient_raises_and_reaches_no_kernel(operator, fault):
     errors = (RuntimeError, IndexError)
-    if fault == "dtype" and operator.adaptive and not operator.is_max:
+    if fault == "dtype" and operator.name.startswith("_adaptive_avg"):
         errors += (ValueError,)  # PyTorch's own, in torch 2.16
-    for place in (0, -1) if operator.is_max else (0,):
+    for place in (0, -1) if operator.reduction.routes else (0,):
         args = arguments(operator)
         args[place] = SPOILERS[fault](args[place])
-        with instrumented() as plans, flagpool.enable(), pytest.raises(errors):
+        with instrumented() as plans, flagpool.enable(), pytest.raises(errors) as raised:
             aten_op(operator)(*args)
         assert not plans
+        # Stock is given only those that it checks, as it would read the others out of bounds.
+        if (operator.name, fault) in CHECKED_BY_STOCK or fault in ("dtype", "device"):
+            assert "expected grad_output and indices of shape" not in str(raised.value)
 
 
 WITH_OUT = [operator for operator in OPERATORS if operator.out_overload]
@@ -151,7 +158,7 @@ def test_a_wrong_out_is_resized_with_a_warning_or_rejected():
 @pytest.mark.parametrize("operator", WITH_OUT, ids=lambda operator: operator.name)
 def test_resizing_an_out_warns_only_where_stock_does(operator, capfd):
     def warned():
-        outs = [randn(3), randn(3).long()][: 2 if operator.is_max and not operator.backward else 1]
+        outs = [randn(3), randn(3).long()][: 1 + operator.writes_winners]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             call_with_outs(operator, args, outs)
@@ -162,3 +169,20 @@ def test_resizing_an_out_warns_only_where_stock_does(operator, capfd):
         ours = warned()
     assert_ran(operator.name)
     assert ours == warned()
+
+
+def test_narrow_indices_are_a_mistake_outside_a_node_that_saved_them(route):
+    operator = next(operator for operator in BACKWARDS if operator.name == "max_pool2d_with_indices_backward")
+    *args, indices = arguments(operator)
+    assert assert_left_to_stock(lambda: aten_op(operator)(*args, indices.byte()))[0] is RuntimeError
+
+
+@pytest.mark.parametrize("pool", [F.avg_pool2d, F.max_pool2d, F.adaptive_max_pool2d])
+def test_a_tensor_whose_storage_was_freed_gets_stocks_error(pool, route):
+    x = randn(1, 2, 4, 4)
+    with flagpool.enable():
+        pool(x, 2)
+        x.untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match="not allocated"):
+            pool(x, 2)
+    assert [(calls.ran, *calls.handed_back) for calls in flagpool.report().values()] == [(1, NO_STORAGE)]

@@ -10,6 +10,7 @@ import torch
 
 import flagpool
 from tests.cases import DEVICE, Case, assert_ran, both_ways, check, instrumented, operators_of, placed
+from tests.choosers import preferring
 from tests.huge import check_huge
 
 ROWS = {row["name"]: row for row in json.loads(Path(__file__).with_name("hard_cases.json").read_text())}
@@ -30,7 +31,7 @@ def run(name):
     with instrumented(), flagpool.enable():
         y, indices = case.pool(x)
         (dx,) = torch.autograd.grad(y.sum(), x)
-    assert_ran(*operators_of(case.op))
+    assert_ran(*case.operators)
     return [None if tensor is None else tensor.flatten().tolist() for tensor in (y, indices, dx)]
 
 
@@ -55,7 +56,7 @@ def test_repeats_bit_for_bit_in_deterministic_mode(name, deterministic):
     case = case_of(name)
     with flagpool.enable():
         first, second = (both_ways(case, case.values().to(DEVICE))[2] for _ in range(2))
-    assert_ran(*operators_of(case.op))
+    assert_ran(*case.operators)
     assert torch.equal(first, second)
 
 
@@ -102,3 +103,17 @@ def test_stock_decides(name):
         ours = outcome()
     assert ours == outcome()
     assert [(calls.ran, calls.handed_back.total()) for calls in flagpool.report().values()] == [(0, 1)]
+
+
+@pytest.mark.parametrize("wants", [("tiny",), ("unrolled",), ("sharing",), ("by_axes",)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("op", "arguments"), [("avg_pool2d", (3, 1)), ("adaptive_avg_pool2d", ((3, 27),))])
+def test_a_huge_gradient_is_divided_before_it_is_summed(op, arguments, dtype, wants):
+    def gradient(x):
+        y = getattr(torch.nn.functional, op)(x.requires_grad_(), *arguments)
+        return torch.autograd.grad(y, x, torch.full_like(y, torch.finfo(dtype).max / 2))[0].cpu()
+
+    with instrumented(preferring(*wants)), flagpool.enable():
+        ours = gradient(torch.zeros(1, 1, 9, 9, dtype=dtype, device=DEVICE))
+    assert_ran(*operators_of(op))
+    torch.testing.assert_close(ours, gradient(torch.zeros(1, 1, 9, 9, dtype=torch.float64)).to(dtype))

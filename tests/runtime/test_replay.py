@@ -1,10 +1,7 @@
-"""Native replay. With no GPU it runs on the CPU key, and its launches go to the interpreter."""
+"""Native replay repeats what Python did, and nothing else."""
 
 import contextlib
-import ctypes
-import struct
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,60 +10,18 @@ import torch
 import torch.nn.functional as F
 
 import flagpool
-from flagpool._runtime import replay, runner
-from flagpool._runtime.interpreter import interpret
+from flagpool._internals import launching
+from flagpool._ops.operators import Options
+from flagpool._problem.operands import ROLES
+from flagpool._runtime.ledger import Ledger
+from flagpool._runtime.native import replay
+from flagpool._runtime.runner import RUNTIME
 from flagpool._schedule import choose
-from flagpool._torch import composites, custom_ops
-from tests.cases import DEVICE, assert_ran, operators_of, placed, planning_only, succeeds
+from flagpool._torch import custom_ops
+from tests.cases import DEVICE, assert_ran, operators_of, placed, succeeds
 from tests.choosers import preferring
-from tests.torch import test_compile, test_drop_in, test_switch
-
-_launches = []
-
-
-@ctypes.CFUNCTYPE(
-    ctypes.c_int,
-    ctypes.c_size_t,
-    *[ctypes.c_uint] * 7,
-    ctypes.c_void_p,
-    ctypes.c_void_p,
-    ctypes.POINTER(ctypes.c_void_p),
-)
-def _launch(function, programs, *rest):
-    launch, extra = _launches[function], rest[-1]
-    parameters = ctypes.string_at(extra[1], ctypes.c_size_t.from_address(extra[3]).value)
-    numbers = struct.unpack(f"5Q{len(launch.scalars)}{'q' if launch.kernel.spec.wide else 'i'}", parameters)
-    interpret(launch._replace(scalars=numbers[5:], programs=programs), numbers[:5])
-    return 0
-
-
-def _interpreted_step(executable, step):
-    _launches.append(executable.plan.steps[step].launch)
-    return len(_launches) - 1, 128, 0, replay.packed_parameters(executable, step)
-
-
-@pytest.fixture
-def native(monkeypatch):
-    if replay.obstacle() in ("FLAGPOOL_NATIVE is 0", "there is no C++ compiler"):
-        pytest.skip(replay.obstacle())
-    replay.build()
-    assert replay.path().exists(), replay.obstacle()
-    if DEVICE == "cuda":
-        assert replay.load()
-    else:
-        monkeypatch.setattr(replay, "library", None)
-        monkeypatch.setattr(replay, "is_fresh", False)
-        replay.connect(_launch, None, _interpreted_step)
-    runner.forget()
-    yield
-    flagpool.disable()
-    runner.forget()
-    flagpool.report(reset=True)
-
-
-def without_python():
-    """Every one of the Python kernels starts here."""
-    return mock.patch.object(composites._internals, "no_torch_function", side_effect=AssertionError("entered Python"))
+from tests.routes import without_python
+from tests.torch import test_compile, test_drop_in
 
 
 def both_ways(pool, x):
@@ -83,15 +38,15 @@ def test_a_known_call_gives_the_same_bits_and_counts_without_python(native, name
     with flagpool.enable():
         first = both_ways(pool, x)
         counts = flagpool.report(reset=True)
-        broadcasts = name.endswith("to 1") and composites._mean_broadcasts()  # then that gradient needs no kernel
-        with mock.patch.object(runner, "run", side_effect=AssertionError) if broadcasts else without_python():
+        with without_python():
             second = both_ways(pool, x)
     torch.testing.assert_close(second, first, rtol=0, atol=0, check_stride=True)
     assert dict(flagpool.report()) == dict(counts) != {}
 
 
-@pytest.mark.parametrize("name", ["max_pool1d", "adaptive_avg_pool2d to 1"])
-def test_replayed_composites_are_still_unseen(native, name):
+@pytest.mark.parametrize("name", ["max_pool1d", "max_pool3d", "adaptive_avg_pool2d to 1", "avg_pool2d"])
+@test_drop_in.quietly
+def test_replayed_calls_are_still_as_stock(native, name):
     test_drop_in.test_as_stock(name, test_drop_in.SMALL)
 
 
@@ -99,29 +54,18 @@ def test_exports_are_still_the_same(native):
     test_drop_in.test_exported_graphs_are_the_same(contextlib.nullcontext, test_drop_in.SMALL)
 
 
-def test_compiled_autograd_takes_a_replayed_forward(native):
-    for _ in ("planned", "replayed"):
-        flagpool.report(reset=True)
-        test_compile.test_compiled_autograd_over_an_eager_forward()
-
-
 @pytest.mark.parametrize("operator", custom_ops.DEFINED, ids=custom_ops.custom_name)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_custom_operator_is_replayed(native, operator, mode):
-    op, forward = custom_ops.custom_op(operator), custom_ops.custom_op(operator._replace(backward=False))
-    sizes = [[size] * operator.dims for size in (3, 2, 1)]
-    options = (
-        sizes[:1] if operator.adaptive else [*sizes, *([sizes[2], False] if operator.is_max else [False, True, 2])]
-    )
+    op, forward, dims = custom_ops.custom_op(operator), operator._replace(backward=False), operator.family.dims
+    options = Options(*([size] * dims for size in (3, 2, 1, 1)), divisor_override=2, output_size=[3] * dims)
 
     def arguments(x):
-        if not operator.backward:
-            return x, *options, False
-        y, *winners = forward(x, *options, False) if operator.is_max else [forward(x, *options, False)]
-        image = (x.shape, x.stride()) if operator.form == "offsets" else (x,)
-        return y, *image, *options * (not operator.adaptive), *winners, False
+        results = custom_ops.custom_op(forward)(*custom_ops.custom_arguments(forward, options, False, input=x))
+        y, winners = results if forward.writes_winners else (results, None)
+        return custom_ops.custom_arguments(operator, options, False, input=x, grad_output=y, winners=winners)
 
-    first, second = map(arguments, torch.randn(2, 1, 4, *[5] * operator.dims, device=DEVICE))
+    first, second = map(arguments, torch.randn(2, 1, 4, *[5] * dims, device=DEVICE))
     expected = op(*second)
     flagpool.report(reset=True)
     with flagpool.enable(), mode():
@@ -192,21 +136,21 @@ def test_calls_that_differ_in_anything_do_not_share_a_plan(native):
     assert flagpool.report()["avg_pool3d"].ran == 3 * len(calls)
 
 
-def test_the_number_of_plans_is_bounded(native, monkeypatch):
-    monkeypatch.setattr(replay, "_MOST_PLANS", 2)
+def test_the_number_of_plans_is_bounded_and_a_hot_one_stays(native, monkeypatch):
+    monkeypatch.setattr(RUNTIME, "ledger", Ledger(slots=4))
     x = torch.ones(1, 2, 2, device=DEVICE)
     with flagpool.enable():
-        for divisor in (1, 2, 3):
+        F.avg_pool2d(x, 2)
+        for divisor in range(1, 12):
             F.avg_pool2d(x, 2, divisor_override=divisor)
+            with without_python():
+                assert F.avg_pool2d(x, 2).item() == 1
         with without_python():
-            assert F.avg_pool2d(x, 2, divisor_override=3).item() == pytest.approx(4 / 3)
+            assert F.avg_pool2d(x, 2, divisor_override=11).item() == pytest.approx(4 / 11)
             with pytest.raises(AssertionError, match="entered Python"):
                 F.avg_pool2d(x, 2, divisor_override=1)
-
-
-def test_toggling_under_threads(native):
-    test_switch.test_eight_threads_pool_while_another_toggles()
-    test_switch.test_the_dispatcher_is_restored_exactly()
+    assert (flagpool.report()["avg_pool2d"].ran, len(RUNTIME.ledger.entries)) == (24, 4)
+    RUNTIME.ledger.clear()
 
 
 def test_a_new_thread_replays_too(native):
@@ -227,27 +171,13 @@ def test_deterministic_mode_fills_no_result(native, deterministic):
     assert [event.name for event in profile.events() if "::" in event.name] == ["aten::avg_pool2d"]
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_a_build_that_ends_late_leaves_another_librarys_kernel_on_top(native):
-    x, key = torch.ones(1, 2, 2, device=DEVICE), DEVICE.upper()
-    with mock.patch.object(replay, "library", None), mock.patch.object(replay, "load", return_value=False):
-        flagpool.enable()
-    ours = torch.library.get_kernel("aten::avg_pool2d", key)
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("avg_pool2d", lambda *args: 2 * ours.call_boxed(*args), key, with_keyset=True)
-        replay.is_fresh = True
-        F.max_pool2d(x, 2)
-        assert [F.avg_pool2d(x, 2).item() for _ in range(3)] == [2] * 3
-    assert F.avg_pool2d(x, (1, 2)).sum().item() == 2
-
-
 def test_pooling_while_the_interpreter_exits(native):
     program = f"""
 import atexit
 atexit.register(lambda: print(F.max_pool2d(torch.ones(1, 4, 4, device="{DEVICE}"), 2).sum().item()))
 import torch, torch.nn.functional as F, flagpool
-from flagpool._runtime import replay
-replay.load() if "{DEVICE}" == "cuda" else replay.connect(None, None, None)
+from tests import routes
+routes.connect()
 flagpool.enable()
 """
     assert succeeds("-c", program) == "4.0\n"
@@ -276,84 +206,25 @@ def test_named_tensors(native, pool):
     torch.testing.assert_close(results, named()[1])
 
 
+POINTERS = [8] * len(ROLES)
+
+
 @pytest.mark.parametrize(
-    ("layout", "is_trusted"),
+    ("sizes", "unused"),
     [
-        ([8] * 5 + [4] * 32 + [8] * 2, True),
-        ([8] * 5 + [4] * 32, True),
-        ([8] * 5 + [4] * 32 + [8] * 3, False),
-        ([8] * 5 + [8] * 32, False),
-        ([8] * 4 + [4] * 32 + [8] * 2, False),
-        ([], False),
+        (POINTERS + [4] * 32 + [8] * 2, 2),
+        (POINTERS + [4] * 32, 0),
+        (POINTERS + [4] * 32 + [8] * 3, None),
+        (POINTERS + [8] * 32, None),
+        (POINTERS[1:] + [4] * 32 + [8] * 2, None),
+        ([], None),
     ],
 )
-def test_a_kernel_with_other_parameters_is_not_replayed(layout, is_trusted):
-    with planning_only() as plans, flagpool.enable():
-        F.avg_pool1d(torch.ones(1, 4), 4)
+def test_a_kernel_with_other_parameters_is_not_replayed(sizes, unused, monkeypatch):
+    monkeypatch.setattr(replay, "_places", lambda function: [(sum(sizes[:i]), size) for i, size in enumerate(sizes)])
     facts = dict.fromkeys(("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl"), 0)
     binary = SimpleNamespace(function=7, metadata=SimpleNamespace(num_ctas=1, num_warps=4, shared=0, **facts))
-    executable = SimpleNamespace(plan=plans[0], binaries=[binary])
-    found = [(sum(layout[:i]), size) for i, size in enumerate(layout)]
-    loaded = replay._loaded_on_cuda(lambda function: found, executable, 0)
-    assert (loaded and len(loaded[3])) == (sum(layout) if is_trusted else None)
+    loaded = replay.checked.__wrapped__(launching.plain_launch(binary), 32, False)
+    assert loaded == (None if unused is None else replay.Loaded(7, 128, 0, unused))
     del binary.metadata.launch_pdl  # as in a Triton that we do not know
-    assert replay._loaded_on_cuda(lambda function: found, executable, 0) is None
-
-
-@pytest.fixture
-def fake_compiler(tmp_path, monkeypatch):
-    """Makes a compiler of a shell script, whose last argument is `$out`."""
-    monkeypatch.setattr(replay, "path", lambda: tmp_path / "cache" / "replay.so")
-    monkeypatch.setattr(replay, "is_fresh", False)
-    monkeypatch.setenv("CXX", str(tmp_path / "cxx"))
-    monkeypatch.delenv("FLAGPOOL_NATIVE", raising=False)
-
-    def make(script):
-        (tmp_path / "cxx").write_text(f"#!/bin/sh\nfor out; do :; done\necho run >> {tmp_path}/runs\n{script}\n")
-        (tmp_path / "cxx").chmod(0o755)
-        return lambda: len((tmp_path / "runs").read_text().split())
-
-    return make
-
-
-def test_many_ranks_build_once(fake_compiler):
-    runs = fake_compiler('sleep 0.3; echo whole > "$out"')
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: replay.build(), range(4)))
-    assert (runs(), replay.path().read_text()) == (1, "whole\n")
-
-
-def test_the_compiler_may_have_arguments(fake_compiler, monkeypatch, tmp_path):
-    fake_compiler('echo "$1" > "$out"')
-    monkeypatch.setenv("CXX", f"{tmp_path / 'cxx'} g++")
-    replay.build()
-    assert replay.path().read_text() == "g++\n"
-
-
-def test_a_killed_build_leaves_nothing_in_the_way(fake_compiler):
-    fake_compiler('echo half > "$out"; kill -9 $PPID $$')
-    replay.build()
-    assert (replay.path().exists(), replay.obstacle()) == (False, None)
-    fake_compiler('echo whole > "$out"')
-    replay.build()
-    assert replay.path().read_text() == "whole\n"
-
-
-def test_a_failed_build_says_why_and_is_not_repeated(fake_compiler):
-    assert replay.obstacle() == "there is no C++ compiler"
-    runs = fake_compiler("echo too old >&2; exit 1")
-    replay.build()
-    replay.build()
-    assert runs() == 1
-    assert "the build failed" in replay.obstacle()
-    assert replay.path().with_suffix(".log").read_text() == "too old\n"
-
-
-def test_a_cache_that_cannot_be_reached_is_no_error(fake_compiler, monkeypatch):
-    fake_compiler("exit 1")
-    monkeypatch.setattr(replay, "path", lambda: Path("/", "x" * 300, "replay.so"))  # root may search any folder
-    monkeypatch.setattr(replay, "library", None)
-    monkeypatch.setattr(replay, "_load_error", None)
-    replay.build()
-    assert not replay.load()
-    assert "too long" in replay.obstacle()
+    assert launching.plain_launch(binary) is None

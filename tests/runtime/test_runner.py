@@ -1,8 +1,9 @@
 """The plan cache, and the calls that the runtime hands back."""
 
 import gc
+import logging
 import sys
-from concurrent.futures import Future
+import threading
 from unittest import mock
 
 import pytest
@@ -11,6 +12,9 @@ import torch.nn.functional as F
 
 import flagpool
 from flagpool._runtime import compiler, executable, runner
+from flagpool._runtime.binaries import BINARIES, COMPILING
+from flagpool._runtime.ledger import Ledger
+from flagpool._runtime.runner import RUNTIME
 from tests.cases import DEVICE, assert_ran, instrumented, planning_only, succeeds
 from tests.choosers import preferring
 
@@ -46,7 +50,8 @@ def test_the_largest_divisors(divisor):
 
 def test_distinct_shapes_do_not_grow_host_memory_without_bound(monkeypatch):
     count = 1000
-    monkeypatch.setattr(runner, "MAX_PLANS", count // 50)
+    RUNTIME.ledger.clear()
+    monkeypatch.setattr(RUNTIME, "ledger", Ledger(count // 50))
     storage, blocks = torch.empty(8 * count + 8), []
     with planning_only() as plans, flagpool.enable():
         for i in range(count):
@@ -98,14 +103,10 @@ print(flagpool.report()["avg_pool3d"].ran, *flagpool.report()["avg_pool3d"].hand
 @pytest.fixture
 def slow_compiler(monkeypatch):
     """Holds every kernel back until the test lets it go."""
-    held, request = {}, compiler.request
-
-    def holding(kernel, target, device, here=False):
-        real = request(kernel, target, device, here)
-        return real if held.get("released") else held.setdefault(kernel, Future())
-
-    monkeypatch.setattr(compiler, "request", holding)
-    return held
+    released, compiled = threading.Event(), compiler.compiled
+    monkeypatch.setattr(compiler, "compiled", lambda *args: released.wait() and compiled(*args))
+    with mock.patch.dict(BINARIES, clear=True):
+        yield released
 
 
 @pytest.mark.gpu
@@ -113,11 +114,12 @@ def test_not_waiting_hands_calls_back_until_their_kernels_are_ready(slow_compile
     x = torch.randn(2, 3, 8, 8, device="cuda", requires_grad=True)
     with instrumented(guarded=False), flagpool.enable(wait=False):
         early = F.max_pool2d(x, 2)
-        assert flagpool.report(reset=True)["max_pool2d_with_indices"].handed_back == {executable.COMPILING: 1}
-        assert {kernel.spec.reduction for kernel in slow_compiler} == {"max", "max_grad"}  # the backward's has started
-        slow_compiler["released"] = True
-        for future in list(compiler._state.requests.values()):
-            future.exception()
+        assert flagpool.report(reset=True)["max_pool2d_with_indices"].handed_back == {COMPILING: 1}
+        requested = [binary.future for binary in BINARIES.values() if not binary.loaded]
+        assert len(requested) == 2  # the backward's has started
+        slow_compiler.set()
+        for future in requested:
+            future.result()
         assert torch.equal(F.max_pool2d(x, 2), early)
     assert_ran("max_pool2d_with_indices")
 
@@ -143,13 +145,25 @@ print([(calls.ran, calls.handed_back.total()) for calls in flagpool.report().val
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("always:flagpool could not compile")
-def test_a_kernel_that_does_not_compile_warns_once_and_is_handed_back(monkeypatch, recwarn):
-    monkeypatch.setattr(compiler, "build", mock.Mock(side_effect=OSError("no C compiler")))
-    monkeypatch.setattr(compiler, "_state", compiler._State())
-    monkeypatch.setattr(executable, "_warned", False)
+def test_a_kernel_that_does_not_compile_is_handed_back_until_it_does(monkeypatch, recwarn):
     x = torch.randn(1, 4, 4, 4, device="cuda")
-    with instrumented(), flagpool.enable():
-        results = [F.avg_pool3d(x, kernel) for kernel in (2, 3)]
-    assert ["no C compiler" in str(warning.message) for warning in recwarn] == [True]
-    assert flagpool.report()["avg_pool3d"].handed_back == {"the kernel did not compile (OSError)": 2}
-    torch.testing.assert_close(results, [F.avg_pool3d(x, kernel) for kernel in (2, 3)])
+    monkeypatch.setattr(BINARIES, "has_warned", False)
+    with mock.patch.dict(BINARIES, clear=True), instrumented(), flagpool.enable():
+        with mock.patch.object(compiler, "compiled", side_effect=OSError(28, "No space left", "/cache")):
+            results = [F.avg_pool3d(x, 2) for _ in range(5)]
+        results += [F.avg_pool3d(x, 2) for _ in range(15)]
+    assert ["/cache" in str(warning.message) for warning in recwarn] == [True]
+    calls = flagpool.report()["avg_pool3d"]
+    assert (calls.ran, calls.handed_back) == (4, {"the kernel did not compile (OSError)": 16})
+    torch.testing.assert_close(results, [F.avg_pool3d(x, 2)] * 20)
+
+
+def test_the_log_tells_what_was_planned_and_handed_back(caplog):
+    x = torch.ones(1, 2, 2, device=DEVICE)
+    with caplog.at_level(logging.DEBUG, "flagpool"), instrumented(), flagpool.enable():
+        F.avg_pool2d(x, 2)
+        F.avg_pool2d(x, 2, divisor_override=2**32 + 1)
+    planned, handed_back = (line for line in caplog.messages if not line.startswith("compiled"))
+    assert planned.startswith("planned avg_pool2d(1x2x2 contiguous torch.float32, kernel_size=(2, 2)")
+    assert "tiny" in planned
+    assert handed_back.endswith("a divisor beyond 32 bits")

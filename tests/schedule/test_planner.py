@@ -10,7 +10,7 @@ import pytest
 from benchmark import workloads
 from benchmark.workloads import Workload
 from flagpool._lowering.schedule import ONE_CELL, PLAIN, AxisSchedule, Schedule
-from flagpool._ops.contract import describe
+from flagpool._ops.pools import describe
 from flagpool._problem.operands import DST
 from flagpool._schedule import choose, single
 from flagpool._schedule.device import H100, Device
@@ -120,13 +120,14 @@ def test_every_plan_takes_under_50_ms():
 
 
 def test_the_stride_of_a_lone_cell_bears_on_no_choice():
-    def schedules(layout, shape):
-        workload = Workload("adaptive_avg_pool2d", shape, {"output_size": 1}, layout, "float16")
-        return [each.schedule for each in plans_of(workload)[1].passes]
+    def schedules(shape, strides):
+        call = Workload("avg_pool2d", shape, {"kernel_size": shape[2:]}, dtype="float16").call("backward")
+        problem, _ = describe(call._replace(grad_output=call.grad_output._replace(strides=strides)))
+        return [each.schedule for each in plan(problem, H100).passes]
 
     # The gradients of the two layouts differ only in such strides.
     for shape in ((256, 2048, 7, 7), (64, 960, 13, 13), (32, 96, 56, 56)):
-        assert schedules("channels_last", shape) == schedules("contiguous", shape)
+        assert schedules(shape, (shape[1], 1, shape[1], shape[1])) == schedules(shape, (shape[1], 1, 1, 1))
 
 
 @pytest.mark.parametrize("shape", [(64, 8, 91, 17, 17), (8, 6, 1, 513, 513), (2, 3, 192, 192, 192)], ids=str)

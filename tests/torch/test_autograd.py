@@ -57,7 +57,7 @@ def test_transforms(op, shape, args, patched):
     x = torch.randn(shape, dtype=torch.float64)
     with flagpool.enable() if patched else contextlib.nullcontext():
         ours = transforms(lambda x: getattr(F if patched else flagpool.functional, op)(x, *args), x.to(DEVICE))
-    assert_ran(*operators_of(op))
+    assert_ran(*operators_of(op)[: 1 if patched and args == (1,) else 2])
     torch.testing.assert_close(ours, transforms(lambda x: getattr(F, op)(x, *args), x), check_device=False)
 
 

@@ -6,14 +6,17 @@ import importlib.metadata
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
 from torch.autograd import forward_ad
 
 import flagpool
-from flagpool import _internals
+from flagpool._internals import inductor
 from flagpool._ops.operators import OPERATORS
 from flagpool._torch import compile as compiling
 from flagpool._torch.compile import backend
 from flagpool._torch.custom_ops import custom_op
+from flagpool._torch.state import STATE
 from tests.cases import DEVICE, assert_ran, operators_of, placed
 from tests.ops.test_errors import arguments
 
@@ -115,10 +118,11 @@ def test_compiled_indices_and_values_alone():
 
 def test_lists_that_aten_repeats():
     def model(x):
-        return F.max_pool2d(x, [3], [], [1], [1])
+        return F.max_pool2d(x, [3], [2], [1], [1]) + F.max_pool2d(x, [2], [])
 
     x = torch.randn(1, 2, 8, 8, device=DEVICE)
     assert_matches_the_cpu(both_ways(torch.compile(model, backend=backend), x), model, x)
+    assert_ran(*operators_of("max_pool2d"))
 
 
 def test_backend_keeps_the_disk_caches_and_the_options(monkeypatch):
@@ -138,8 +142,8 @@ def test_backend_keeps_the_disk_caches_and_the_options(monkeypatch):
 
 
 def test_a_torch_that_the_hook_does_not_fit_compiles_as_stock_and_the_report_says_so(monkeypatch):
-    monkeypatch.setattr(_internals, "guard_on", lambda *_: False)
-    monkeypatch.setattr(compiling, "shortfall", None)
+    monkeypatch.setattr(inductor, "guard_on", lambda *_: False)
+    monkeypatch.setattr(STATE, "shortfall", None)
     x = torch.randn(1, 2, 8, 8, device=DEVICE)
     with flagpool.enable():
         y = torch.compile(lambda x: F.avg_pool2d(x, 7, 1, 3))(x)
@@ -147,17 +151,24 @@ def test_a_torch_that_the_hook_does_not_fit_compiles_as_stock_and_the_report_say
     torch.testing.assert_close(y, F.avg_pool2d(x, 7, 1, 3))
 
 
-def test_compiled_autograd_over_an_eager_forward():
+def test_compiled_autograd_takes_the_graph_whole_and_compiles_no_more_often(route):
     def model(x):
         return F.max_pool2d(x, 3, 2, 1) + F.adaptive_avg_pool2d(x, 1)
 
-    x = torch.randn(1, 2, 8, 8, device=DEVICE, requires_grad=True)
-    with flagpool.enable():
-        y = model(x)
-        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
-            y.backward(y.detach())
-    assert flagpool.report()["max_pool2d_with_indices"].ran == 1
-    assert_matches_the_cpu((y, x.grad), model, x)
+    def graphs_compiled(switch):
+        torch.compiler.reset()
+        counter = CompileCounterWithBackend("aot_eager")
+        for side in (8, 8, 10, 12, 14):
+            x = torch.randn(2, 2, side, side, device=DEVICE, requires_grad=True)
+            with switch():
+                y = model(x)
+                with torch._dynamo.compiled_autograd._enable(torch.compile(backend=counter, fullgraph=True)):
+                    y.backward(y.detach())
+            assert_matches_the_cpu((y, x.grad), model, x)
+        return counter.frame_count
+
+    assert 0 < graphs_compiled(flagpool.enable) <= graphs_compiled(contextlib.nullcontext)
+    assert [calls.ran for calls in flagpool.report().values()] == [5] * 3
 
 
 def test_dynamo_does_not_trace_an_override_reached_from_a_skipped_frame():
@@ -265,5 +276,6 @@ def test_a_size_that_depends_on_data_is_left_to_inductor():
 
     x, chosen = torch.randn(3, 2, 6, 8, device=DEVICE), torch.tensor([True, False, True], device=DEVICE)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), flagpool.enable():
-        result = torch.compile(model, fullgraph=True)(x)
+        result, (code,) = run_and_get_code(torch.compile(model, fullgraph=True), x)
+    assert "flagpool" not in code
     torch.testing.assert_close(result, model(x))

@@ -12,9 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import flagpool
+from benchmark.models import peak_megabytes
 from benchmark.workloads import memory_order
 from tests.cases import DEVICE, HAS_JIT_TRACE, assert_ran, instrumented, library, operators_of
 from tests.choosers import features, preferring
@@ -201,30 +203,110 @@ def copy_on_write(pool, x, switch):
         return pool(lazy), torch._C._is_cow_tensor(lazy)
 
 
-SCENARIOS = [
-    editing_the_result,
-    editing_a_result_without_gradient,
-    editing_the_input,
-    view_ness,
-    detaching_in_place,
-    saved_under_hooks,
-    backward_after_the_block,
-    checkpoint_on_then_off,
-    checkpoint_off_then_on,
-    double_backward,
-    two_backwards,
-    an_undefined_gradient,
-    grad_mode_inside_inference_mode,
-    batched_gradients,
-    forward_mode,
-    function_transforms,
-    inference_mode,
-    traced_by_make_fx,
-    *[traced_by_jit] * HAS_JIT_TRACE,
-    subclass,
-    copy_on_write,
-]
-UNDER_A_TRANSFORM = (function_transforms, traced_by_make_fx)  # where a global average is left to `mean`
+def nodes_of(y):
+    node, found = y.grad_fn, []
+    while node.next_functions:
+        found.append(node)
+        node = node.next_functions[0][0]
+    return found
+
+
+def saved_by(node):
+    return [(name, getattr(node, name)) for name in dir(node) if name.startswith("_saved_")]
+
+
+def inspecting_the_graph(pool, x, switch):
+    with switch():
+        y = pool(x.requires_grad_() * 2)
+        return [(type(node), node.name(), saved_by(node)) for node in nodes_of(y)], gradient(y, x)
+
+
+def calling_the_nodes(pool, x, switch):
+    with switch():
+        y = pool(x.requires_grad_())
+        vector = y.detach().cos()
+        for node in nodes_of(y):
+            vector = node(*[vector, None][: len(node._input_metadata)])
+        return vector
+
+
+def hooks_that_read_their_node(pool, x, switch):
+    seen = []
+    with switch():
+        for register in ("register_prehook", "register_hook"):
+            y = pool(x.requires_grad_())
+            for node in nodes_of(y):
+                getattr(node, register)(lambda *gradients, node=node: seen.append((gradients, saved_by(node))))
+            gradient(y, x, retain_graph=True)
+        y = pool(x)
+        y.register_hook(lambda _, node=y.grad_fn: seen.append(saved_by(node)))
+        gradient(y, x)
+    return seen
+
+
+def a_mode_around_the_backward(pool, x, switch):
+    seen = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is not torch.ops.aten.detach.default:  # as any tensor with a hook is, when it is unpacked
+                seen.append((str(op), [arg.dtype for arg in args if isinstance(arg, torch.Tensor)]))
+            return op(*args, **kwargs or {})
+
+    with switch():
+        y = pool(x.requires_grad_())
+        with Watching():
+            return torch.autograd.grad(y, x, y), seen
+
+
+SCENARIOS = {  # with the directions in which flagpool's kernels must run
+    editing_the_result: "both",
+    editing_a_result_without_gradient: "forward",
+    editing_the_input: "both",
+    view_ness: "forward",
+    detaching_in_place: "forward",
+    saved_under_hooks: "both",
+    backward_after_the_block: "forward",
+    checkpoint_on_then_off: "forward",
+    checkpoint_off_then_on: "both",
+    double_backward: "both",
+    two_backwards: "both",
+    an_undefined_gradient: "forward",
+    grad_mode_inside_inference_mode: "forward",
+    batched_gradients: "both",
+    forward_mode: "both",
+    function_transforms: "both",
+    inference_mode: "forward",
+    traced_by_make_fx: "both",
+    **({traced_by_jit: "both"} if HAS_JIT_TRACE else {}),
+    subclass: "both",
+    copy_on_write: "forward",
+    inspecting_the_graph: "both",
+    calling_the_nodes: "both",
+    hooks_that_read_their_node: "both",
+    a_mode_around_the_backward: "both",
+}
+WITHOUT_GRADIENT = (editing_a_result_without_gradient, inference_mode, copy_on_write)
+
+
+def fails_on_stock(name, scenario):
+    is_global, is_view = name.endswith("to 1"), "1d" in name
+    return {
+        editing_the_input: not is_global,
+        two_backwards: not is_global,
+        detaching_in_place: is_view,
+        editing_a_result_without_gradient: is_view and not (name == "max_pool1d" and DEVICE == "cpu"),
+    }.get(scenario, False)
+
+
+def expected_operators(name, scenario):
+    forward, backward = operators_of(POOLS[name][0])
+    if name.endswith("to 1"):
+        return [forward] * (scenario is not traced_by_make_fx)  # under which it is left to `mean`
+    if name == "max_pool1d" and DEVICE == "cpu" and scenario in WITHOUT_GRADIENT:
+        return []  # the CPU has a kernel of its own for that
+    keeps_offsets = name.startswith("max") and scenario is backward_after_the_block
+    return [forward, backward] if SCENARIOS[scenario] == "both" or keeps_offsets else [forward]
 
 
 def assert_same(ours, stock):
@@ -238,23 +320,19 @@ def assert_same(ours, stock):
 
 
 def run_scenarios(name, pool, sizes, layout):
-    """Returns how many of them work on stock: only a program that works has to keep working."""
-    worked = 0
+    """Only a program that works on stock has to keep working."""
     for scenario in SCENARIOS:
+        if fails_on_stock(name, scenario):
+            with pytest.raises(RuntimeError):
+                scenario(pool, input_of(name, sizes, layout), contextlib.nullcontext)
+            continue
         try:
             stock = scenario(pool, input_of(name, sizes, layout), contextlib.nullcontext)
-        except RuntimeError:
-            continue
-        flagpool.report(reset=True)
-        try:
+            flagpool.report(reset=True)
             assert_same(scenario(pool, input_of(name, sizes, layout), flagpool.enable), stock)
-            calls = flagpool.report().values()
-            assert not any(entry.handed_back for entry in calls)
-            assert any(entry.ran for entry in calls) or (name.endswith("to 1") and scenario in UNDER_A_TRANSFORM)
+            assert_ran(*expected_operators(name, scenario))
         except Exception as error:
             raise AssertionError(f"{scenario.__name__}, {layout}") from error
-        worked += 1
-    return worked
 
 
 quietly = pytest.mark.filterwarnings(
@@ -266,7 +344,7 @@ quietly = pytest.mark.filterwarnings(
 @each_size
 @pytest.mark.parametrize("name", POOLS)
 def test_as_stock(name, sizes):
-    assert run_scenarios(name, pool_of(name), sizes, "contiguous") >= len(SCENARIOS) - 5
+    run_scenarios(name, pool_of(name), sizes, "contiguous")
     if name in COMPOSITES or DEVICE == "cuda":
         run_scenarios(name, pool_of(name), sizes, "channels_last")
 
@@ -279,28 +357,49 @@ def test_as_stock(name, sizes):
 def test_as_stock_in_passes(shape):
     """Each column has only three windows, which the backward reads in one iteration of a loop."""
     with instrumented(preferring("by_axes", "looped blocks"), guarded=False) as plans:
-        worked = run_scenarios("max_pool2d", lambda x: F.max_pool2d(x, (5, 3), 1), {2: shape}, "contiguous")
-    assert worked >= len(SCENARIOS) - 5
+        run_scenarios("max_pool2d", lambda x: F.max_pool2d(x, (5, 3), 1), {2: shape}, "contiguous")
     backward = [each for plan in plans for each in plan.passes if each.problem.reduction.routes]
     assert {"handed-on winners", "looped blocks"} <= set().union(*map(features, backward))
 
 
 @pytest.mark.parametrize("patched", [True, False], ids=["enable", "functional"])
-@pytest.mark.parametrize("name", COMPOSITES)
-def test_a_composite_does_not_keep_its_input(name, patched, deterministic):
+@pytest.mark.parametrize("name", [name for name in POOLS if name.startswith("max")])
+def test_the_input_of_a_max_pool_may_be_edited(name, patched, deterministic, route):
     x = input_of(name).requires_grad_()
-    with flagpool.enable() if patched else contextlib.nullcontext():
-        h = x * 2
-        y = pool_of(name, F if patched else flagpool.functional)(h)
-    storage = weakref.ref(h.untyped_storage())
-    h += 1
-    del h
-    gc.collect()
-    assert storage() is None
-    ours = gradient(y, x)  # after the block, and in deterministic mode
-    assert flagpool.report()[operators_of(POOLS[name][0])[0]].ran == 1
     on_the_cpu = x.detach().cpu().requires_grad_()
-    torch.testing.assert_close(ours.cpu(), gradient(pool_of(name)(on_the_cpu * 2), on_the_cpu))
+    for _ in ("planned", "replayed"):
+        with flagpool.enable() if patched else contextlib.nullcontext():
+            h = x * 2
+            y = pool_of(name, F if patched else flagpool.functional)(h)
+        h += y.detach().mean()
+        ours = gradient(y, x)  # after the block, and in deterministic mode
+        assert_ran(*operators_of(POOLS[name][0]))
+        torch.testing.assert_close(ours.cpu(), gradient(pool_of(name)(on_the_cpu * 2), on_the_cpu))
+
+
+@pytest.mark.parametrize("name", COMPOSITES)
+def test_a_graph_that_is_dropped_is_freed_at_once(name, route):
+    gc.disable()
+    try:
+        with flagpool.enable():
+            h = input_of(name).requires_grad_() * 2
+            h += pool_of(name)(h).mean()
+        storage = weakref.ref(h.untyped_storage())
+        del h
+        assert storage() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [(2,), (3, 2, 1), (3, 1, 1)], ids=str)
+def test_a_second_derivative_peaks_no_higher_than_on_stock(window, route):
+    def step():
+        gradient(gradient(F.max_pool3d(x, *window), x, create_graph=True), x)
+
+    x = input_of("max_pool3d", LARGE).half().requires_grad_()
+    assert peak_megabytes(flagpool.enable()(step)) <= peak_megabytes(step)
+    assert_ran(*operators_of("max_pool3d"))
 
 
 class Every(torch.nn.Module):

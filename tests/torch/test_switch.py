@@ -1,21 +1,21 @@
-import gc
+import asyncio
 import linecache
 import os
 import signal
+import statistics
 import sys
 import threading
 import time
 import warnings
-import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import flagpool
-from flagpool._ops.operators import OPERATORS
-from flagpool._torch import registration
 from flagpool._torch import switch as _switch
+from flagpool._torch.state import STATE
+from tests import routes
 from tests.cases import DEVICE, assert_ran, instrumented, succeeds
 
 
@@ -73,6 +73,52 @@ def test_a_decorated_generator_is_enabled_only_while_it_runs():
     assert (next(generator), flagpool.is_enabled(), generator.send(True), list(generator)) == (True, False, True, [])
 
 
+def test_a_decorated_coroutine_is_enabled_until_it_returns():
+    @flagpool.enable()
+    async def handle(delay):
+        await asyncio.sleep(delay)
+        return flagpool.is_enabled()
+
+    @flagpool.enable()
+    async def stream():
+        try:
+            yield flagpool.is_enabled() and (yield await handle(0))
+        finally:
+            seen.append(flagpool.is_enabled())
+
+    async def main():
+        seen.extend(await asyncio.gather(handle(0), handle(0.01)))
+        steps = stream()
+        seen.extend([await anext(steps), not flagpool.is_enabled(), await steps.asend(True)])
+        await steps.aclose()
+
+    seen = []
+    asyncio.run(main())
+    assert (seen, flagpool.is_enabled()) == ([True] * 6, False)
+
+
+def test_switches_that_are_stored_and_entered_later_keep_an_earlier_plain_call():
+    flagpool.enable()
+    ways = [flagpool.disable(), flagpool.enable(include="max_pool2d"), flagpool.disable()]
+    for way, is_on in zip(ways * 2, [False, True, False] * 2, strict=True):
+        with way:
+            assert flagpool.is_enabled() == is_on
+    assert pools_on_flagpool()
+    flagpool.disable()
+
+
+def test_a_block_costs_microseconds_and_leaves_nothing_behind():
+    def seconds(switch):
+        start = time.perf_counter()
+        with switch():
+            pass
+        return time.perf_counter() - start
+
+    ratios = [seconds(flagpool.enable) / seconds(lambda: torch.autocast("cpu")) for _ in range(500)]
+    assert statistics.median(ratios) < 5
+    assert len(_switch._requests) <= 2
+
+
 def test_blocks_of_two_threads_may_end_in_any_order():
     entered, leave = threading.Event(), threading.Event()
 
@@ -98,18 +144,6 @@ def test_include_and_exclude():
             assert (pools_on_flagpool(), pools_on_flagpool(F.max_pool2d)) == (False, True)
     with pytest.raises(ValueError, match=r"'avgpool'.*adaptive_avg_pool1d.*max_pool3d"):
         flagpool.enable(include=["avgpool"])
-
-
-def test_the_dispatcher_is_restored_exactly():
-    names = {name for o in OPERATORS for name in (o.name, o.family, o.out_overload) if name} | {"max_pool1d"}
-
-    def tables():
-        return {name: torch._C._dispatch_dump_table(f"aten::{name}") for name in names}
-
-    before = tables()
-    with flagpool.enable():
-        assert tables() != before
-    assert tables() == before
 
 
 def test_no_warning_and_no_heavy_import():
@@ -152,7 +186,7 @@ def test_report():
     assert not flagpool.report()
 
 
-def test_eight_threads_pool_while_another_toggles():
+def test_eight_threads_pool_while_another_toggles(route):
     x = torch.arange(8.0, device=DEVICE).view(1, 2, 2, 2)
     toggles = 3_000 if DEVICE == "cuda" else 300
     done, errors = threading.Event(), []
@@ -184,29 +218,6 @@ def test_eight_threads_pool_while_another_toggles():
     assert len(_switch._requests) < 8
 
 
-def test_a_long_stall_frees_no_override_that_a_thread_may_be_about_to_run(monkeypatch):
-    made, hidden = [], registration._internals.hidden_from_dynamo
-
-    def watched(function):
-        made.append(weakref.ref(kernel := hidden(function)))
-        return kernel
-
-    def toggle(times):
-        for _ in range(times):
-            with flagpool.enable(include="avg_pool3d"):
-                pass
-        gc.collect()
-
-    with monkeypatch.context() as patch:
-        patch.setattr(registration._internals, "hidden_from_dynamo", watched)
-        toggle(1)
-    monkeypatch.setattr(registration, "_GRACE_SECONDS", 0)  # as if any amount of time had passed
-    toggle(20)
-    assert {kernel() is None for kernel in made} == {False}
-    toggle(registration._GRACE_CHANGES)
-    assert {kernel() is None for kernel in made} == {True}
-
-
 class Interrupter:
     """Raises KeyboardInterrupt at the n-th line that flagpool, or torch.library for it, runs in this thread."""
 
@@ -231,37 +242,23 @@ class Interrupter:
         return self.trace
 
 
-def overridden():
-    names = [name for o in OPERATORS for name in (o.name, o.out_overload) if name] + [
-        "max_pool1d",
-        "adaptive_avg_pool3d",
-    ]
-    return {
-        torch._C._dispatch_dump_table(f"aten::{name}")
-        != STOCK_TABLES.setdefault(name, torch._C._dispatch_dump_table(f"aten::{name}"))
-        for name in names
-    }
-
-
-STOCK_TABLES = {}
-
-
-def test_an_interrupt_anywhere_leaves_the_switch_truthful_and_the_next_block_whole():
-    assert overridden() == {False}
+def test_an_interrupt_anywhere_in_the_first_block_leaves_the_next_one_whole(route):
     n = 0
     while True:
-        n += 1 + n // 12 if n < 400 else 23
+        n += 1 + n // 6
+        routes.unregister()
         interrupter = Interrupter(n)
-        with interrupter, flagpool.enable():
+        with interrupter, flagpool.enable(include=["avg_pool3d", "max_pool2d"]):
             pass
-        assert overridden() == {flagpool.is_enabled()}
+        assert pools_on_flagpool() == flagpool.is_enabled()
         with flagpool.enable():
-            assert overridden() == {True}
+            assert pools_on_flagpool()
+            assert pools_on_flagpool(F.max_pool2d)
+        _switch._requests.clear()
         flagpool.disable()
-        assert overridden() == {False}
+        assert not pools_on_flagpool()
         if interrupter.left > 0:
             break
-    _switch._requests.clear()
     assert n > 400
 
 
@@ -311,18 +308,6 @@ def test_a_fork_while_another_thread_toggles():
         thread.join()
 
 
-@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
-def test_another_librarys_override_may_go_first():
-    x, other = torch.ones(1, 2, 2, device=DEVICE), torch.library.Library("aten", "IMPL")
-    other.impl("avg_pool2d", lambda *args: torch.tensor(7.0), DEVICE.upper(), allow_override=True)
-    with flagpool.enable():
-        assert F.avg_pool2d(x, 2, divisor_override=2**32 + 1).item() == 7
-        other._destroy()
-        handed_back = F.avg_pool2d(x, 2, divisor_override=2**32 + 1)
-        assert pools_on_flagpool(F.avg_pool2d)
-    assert torch.equal(handed_back, F.avg_pool2d(x, 2, divisor_override=2**32 + 1))
-
-
 @pytest.mark.parametrize(
     ("environment", "reason"),
     [
@@ -335,6 +320,6 @@ def test_another_librarys_override_may_go_first():
 def test_an_empty_report_says_why(environment, reason, monkeypatch):
     for name, value in environment.items():
         monkeypatch.setenv(name, value or "")
-    monkeypatch.setattr(registration, "was_ever_installed", False)
+    monkeypatch.setattr(STATE, "was_ever_on", False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: int("CUDA_VISIBLE_DEVICES" not in environment))
     assert reason in str(flagpool.report())

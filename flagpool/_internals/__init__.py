@@ -1,0 +1,124 @@
+"""Every private name of torch and Triton that flagpool uses: here of eager torch, and beside it of the two compilers.
+
+None has a stand-in. If this torch lacks one, it is listed in MISSING, flagpool stays off, and the report says why.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+MISSING: list[str] = []
+
+
+def _private(path: str, is_needed: bool = True) -> Any:
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        MISSING.extend([f"torch.{path}"] * is_needed)
+        return None
+
+
+_ON_A_GPU = torch.backends.cuda.is_built()
+empty_cuda: Callable[..., Tensor] = _private("_C._dynamo.guards._empty_strided_cuda", _ON_A_GPU)
+current_device: Callable[[], int] = _private("_C._cuda_getDevice", _ON_A_GPU)
+raw_stream: Callable[[int], int] = _private("_C._cuda_getCurrentRawStream", _ON_A_GPU)
+storage_address: Callable[[Tensor], int] = _private("_C._data_address")  # `data_ptr` would copy a copy-on-write tensor
+
+no_torch_function: Callable[[], Any] = _private("_C.DisableTorchFunction")
+unregister: Callable[[torch.library.Library], None] = _private("library.Library._destroy")
+current_node: Callable[[], Any] = _private("_C._current_autograd_node")
+set_forward_ad: Callable[[bool], Any] = _private("autograd.forward_ad._set_fwd_grad_enabled")
+_are_transforms_active = _private("_C._are_functorch_transforms_active")
+_transforms = _private("_C._functorch.get_interpreter_stack")
+_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks")
+_keys_of, _keys_after = _private("_C._dispatch_keys"), _private("_C._dispatch_keyset_full_after")
+_included, _excluded = _private("_C._dispatch_tls_local_include_set"), _private("_C._dispatch_tls_local_exclude_set")
+_force_keys = _private("_C._ForceDispatchKeyGuard")
+_push_mode, _pop_mode = _private("_C._push_on_torch_dispatch_stack"), _private("_C._pop_torch_dispatch_stack")
+_python_registrations = _private("library._impls")
+_set_frame_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy")
+_FrameStrategy = _private("_C._dynamo.eval_frame._FrameExecStrategy")
+_SKIP = _private("_C._dynamo.eval_frame._FrameAction.SKIP")
+_private("compiler._is_exporting_flag")
+_private("_C._functions.MaxPool2DWithIndicesBackward0._raw_saved_result1")
+
+_USUAL_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(torch.DispatchKey.ADInplaceOrView)
+
+
+def dispatch_keys(tensor: Tensor) -> torch.DispatchKeySet:
+    """Those that a call on the tensor would have now."""
+    return (_keys_of(tensor) | _included()) - _excluded()
+
+
+def keys_after(key: torch.DispatchKey, keys: torch.DispatchKeySet) -> torch.DispatchKeySet:
+    return keys & _keys_after(key)
+
+
+def is_intercepted() -> bool:
+    """Whether a mode, a tracer or a transform sees this thread's calls."""
+    return (_included() - _USUAL_KEYS).highestPriorityTypeId() != torch.DispatchKey.Undefined
+
+
+def unintercepted() -> contextlib.AbstractContextManager[Any]:
+    return _force_keys(_USUAL_KEYS, _excluded())
+
+
+@contextlib.contextmanager
+def dispatching_to(mode: object) -> Iterator[None]:
+    """A TorchDispatchMode would import Dynamo, and set globals that threads race for."""
+    _push_mode(mode)
+    try:
+        yield
+    finally:
+        _pop_mode(None)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _saved_tensor_hooks(True) is not None
+
+
+def hook_saved(node: Any, name: str, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
+    getattr(node, f"_raw_saved_{name}").register_hooks(pack, unpack)
+
+
+def is_called_by_the_engine() -> bool:
+    """Whether autograd itself called the function that asks, with no Python code in between."""
+    caller = sys._getframe(1).f_back
+    return caller is None or caller.f_code.co_name == "_engine_run_backward"
+
+
+def forget_dispatch(op: Any) -> None:
+    """Tracers dispatch in Python, and remember which keys an operator had kernels for."""
+    op._dispatch_cache.clear()
+
+
+def allow_overrides(library: torch.library.Library) -> None:
+    """Without this, another library must pass `allow_override` to register for an operator that ours has."""
+    _python_registrations.difference_update(library._op_impls)
+
+
+def is_exporting() -> bool:
+    """The Dynamo of torch 2.11 takes the public function for True whatever it is tracing for."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_transforming() -> bool:
+    """Whether a transform of torch.func is active. Dynamo can trace this."""
+    return _are_transforms_active()
+
+
+def is_functionalizing() -> bool:
+    return any(level.key().name == "Functionalize" for level in _transforms() or ())
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Keeps torch.compile from tracing a function or its callees. The public way costs a microsecond a call."""
+    _set_frame_strategy(function.__code__, _FrameStrategy(_SKIP, _SKIP))
+    return function

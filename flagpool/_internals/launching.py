@@ -1,0 +1,76 @@
+"""The private names of Triton, which are all about loading and launching a kernel."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from flagpool import _internals
+
+# tests/test_internals.py holds these versions to the calling convention that `launcher` assumes.
+DIRECT_LAUNCH_VERSIONS = ("3.5", "3.6", "3.7", "3.8", "3.9")
+
+
+class PlainLaunch(NamedTuple):
+    function: int
+    warps: int
+    shared_bytes: int
+
+
+def load(compiled: Any) -> None:
+    """Onto the current device, and for good: a CUDA graph may point to it. From 3.8 on, Triton would unload it."""
+    compiled[1, 1, 1]
+    compiled.__class__ = type(type(compiled).__name__, (type(compiled),), {"__del__": lambda self: None})
+    compiled.asm.clear()  # megabytes of text
+
+
+def launcher(compiled: Any, programs: int, scalars: tuple[int, ...], device: int) -> Callable[[Sequence[int]], None]:
+    """Launches a loaded kernel on the current stream, with these addresses."""
+    import triton
+
+    if ".".join(triton.__version__.split(".")[:2]) not in DIRECT_LAUNCH_VERSIONS or _is_instrumented(compiled):
+        public = compiled[programs, 1, 1]
+        return lambda addresses: public(*addresses, scalars, None)
+    run, function, metadata, stream = compiled.run, compiled.function, compiled.packed_metadata, _internals.raw_stream
+    return lambda addresses: run(
+        programs, 1, 1, stream(device), function, metadata, None, None, None, *addresses, scalars, None
+    )
+
+
+def plain_launch(compiled: Any) -> PlainLaunch | None:
+    """What cuLaunchKernel needs to know of a loaded kernel, if that is all that it takes."""
+    try:
+        facts = compiled.metadata
+        needs = facts.global_scratch_size, facts.profile_scratch_size, facts.launch_cooperative_grid, facts.launch_pdl
+        is_plain = not any(needs) and facts.num_ctas == 1 and not _is_instrumented(compiled)
+        return PlainLaunch(compiled.function, facts.num_warps, facts.shared) if is_plain else None
+    except AttributeError:
+        return None
+
+
+def prepare_launcher(source: Any, metadata: Any = None) -> None:
+    """Triton runs the C compiler for its driver, and up to 3.6 for a launcher. Neither need wait for the kernel.
+
+    With no metadata this fails, but only once both are cached. Loading the kernel meets any other error again.
+    """
+    import triton
+
+    with contextlib.suppress(Exception):
+        triton.runtime.driver.active.launcher_cls(source, metadata)
+
+
+@contextlib.contextmanager
+def interpreter_ignoring_overflow() -> Iterator[None]:
+    """As the compiled kernels do. Looking for it would take two thirds of the interpreter's time."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    options = builder.options
+    builder.options = dataclasses.replace(options, sanitize_overflow=False)
+    try:
+        yield
+    finally:
+        builder.options = options
+
+
+def _is_instrumented(compiled: Any) -> bool:
+    return bool(getattr(compiled.metadata, "instrumentation_mode", ""))

@@ -1,0 +1,43 @@
+"""A call as the planner sees it: with the layout of each tensor, and none of its values."""
+
+from typing import NamedTuple
+
+from flagpool._ops.layouts import Layout, layout_name
+from flagpool._ops.operators import Operator, Options
+
+INVALID = "invalid arguments"
+
+
+class Declined(Exception):
+    """Its message is the reason shown in the report."""
+
+
+class Call(NamedTuple):
+    """All that a plan depends on."""
+
+    operator: Operator
+    options: Options
+    input: Layout
+    grad_output: Layout | None = None
+    winners: Layout | None = None
+    keep_layout: bool = False
+    takes_masks: bool = False  # bool and integer tensors, which stock CUDA refuses
+    outs: tuple[Layout, ...] = ()  # already in the results' shapes
+
+    @property
+    def source(self) -> Layout:
+        """The tensor whose windows are reduced."""
+        return self.grad_output or self.input
+
+    def __str__(self) -> str:
+        shape = "x".join(map(str, self.input.shape))
+        options = (f"{name}={getattr(self.options, name)}" for name in self.operator.parameters if name in _OPTIONS)
+        return f"{self.operator.name}({', '.join([f'{shape} {layout_name(self.input)} {self.input.dtype}', *options])})"
+
+
+_OPTIONS = Options._fields
+
+
+def require(valid: bool) -> None:
+    if not valid:
+        raise Declined(INVALID)

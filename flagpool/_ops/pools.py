@@ -1,0 +1,178 @@
+"""Turns a pool's arguments into a problem, and into the results that stock PyTorch would return."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from flagpool._ops.calls import Call, Declined, require
+from flagpool._ops.layouts import FLOATS, MASKS, TYPES, Layout, innermost_channels
+from flagpool._ops.operators import Form, Operator, Options
+from flagpool._problem import windows as geometry
+from flagpool._problem.operands import I32, Operand, narrowest
+from flagpool._problem.problem import Axis, Problem, Strides, simplified
+from flagpool._problem.strides import dense_strides
+from flagpool._problem.windows import Windows
+
+INT32 = range(-(2**31), 2**31)
+_ADDRESSABLE = 2**48  # elements
+
+
+class _Pooling(NamedTuple):
+    windows: Sequence[Windows]
+    counts: Sequence[Windows | None]
+    divisor: int = 1
+
+
+def describe(call: Call) -> tuple[Problem | None, tuple[Layout, ...]]:
+    """The problem, or None if the results are empty, and their layouts."""
+    operator, image, dims = call.operator, call.input, call.operator.family.dims
+    _check_tensors(call)
+    leading, pooling = tuple(image.shape[:-dims]), _pooling(call, tuple(image.shape[-dims:]))
+    pooled_shape = (*leading, *(windows.size for windows in pooling.windows))
+    if math.prod(filter(None, pooled_shape)) >= _ADDRESSABLE:
+        raise Declined("a result too large for any memory")
+    if any(tensor and tensor.shape != pooled_shape for tensor in (call.grad_output, call.winners)):
+        require(not _stock_checks_gradient(call, pooled_shape))
+        shapes = " and ".join(str(tuple(tensor.shape)) for tensor in (call.grad_output, call.winners) if tensor)
+        raise RuntimeError(f"{operator.name}: expected grad_output and indices of shape {pooled_shape}, not {shapes}")
+
+    shape = tuple(image.shape) if operator.backward else pooled_shape
+    strides = dense_strides(shape, innermost_channels(operator, image, call.keep_layout))
+    dtypes = [image.dtype]
+    if operator.writes_winners:
+        dtypes.append(offsets_dtype(dims, call.options) if operator.form == Form.OFFSETS else torch.int64)
+    results = tuple(Layout(shape, strides, dtype, image.device) for dtype in dtypes)
+    return None if 0 in shape else _problem(call, leading, pooling, *call.outs or results), results
+
+
+def backward_of(call: Call, results: Sequence[Layout]) -> Call:
+    """The call that autograd makes if the gradient is laid out like the result."""
+    values, *winners = results
+    return call._replace(
+        operator=call.operator._replace(backward=True),
+        options=call.options._replace(output_size=()),
+        input=call.input._replace(aligned=True),
+        grad_output=values,
+        winners=winners[0] if winners else None,
+        takes_masks=False,
+    )
+
+
+def offsets_dtype(dims: int, options: Options) -> torch.dtype:
+    """It follows from the window alone, whatever the input's size."""
+    options = options.spelled_out(dims)
+    sides = zip(options.kernel_size, options.stride, options.dilation, strict=True)
+    largest = math.prod(k if s == 1 else d * (k - 1) + 1 for k, s, d in sides) - 1
+    return next(dtype for dtype, kind in TYPES.items() if kind == narrowest(largest) and dtype != torch.bool)
+
+
+def max_windows(spatial: Sequence[int], options: Options) -> list[Windows]:
+    return list(map(geometry.clipped, _fixed(spatial, options)))
+
+
+def _problem(
+    call: Call, leading: Sequence[int], pooling: _Pooling, dst: Layout, dst_winners: Layout | None = None
+) -> Problem:
+    operator, layouts = call.operator, (call.source, dst, call.winners, dst_winners)
+    windows = [*map(geometry.untouched, leading), *pooling.windows]
+    windows = [w.transposed() for w in windows] if operator.backward else windows
+    counts = [*[None] * len(leading), *pooling.counts]
+    winners = [(0, False)] * len(leading) + _winners(operator, pooling.windows)
+    axes = [
+        Axis(w, Strides(*[t.strides[a] if t else 0 for t in layouts]), count, *winner)
+        for a, (w, count, winner) in enumerate(zip(windows, counts, winners, strict=True))
+    ]
+    channels = len(leading) - 1
+    if axes[channels].strides.dst == 1 and any(axis.windows.size > 1 for axis in axes[channels + 1 :]):
+        axes.append(axes.pop(channels))
+    may_be_hand_made = call.winners and operator.form == Form.ATEN
+    flag = Operand(I32, scratch=True) if may_be_hand_made else None
+    operands = (*[layout and Operand(TYPES[layout.dtype], layout.aligned) for layout in layouts], flag)
+    irregular = operator.family.is_adaptive and not _divides_by_design(pooling.windows)
+    return simplified(Problem(operator.reduction, tuple(axes), operands, pooling.divisor, irregular))
+
+
+def _winners(operator: Operator, windows: Sequence[Windows]) -> list[tuple[int, bool]]:
+    """For each pooled axis, its index stride, and whether it counts from the window's start."""
+    if not operator.family.reduction.selects:
+        return [(0, False)] * len(windows)
+    if operator.form == Form.OFFSETS:
+        strides = dense_strides([w.offsets for w in windows])
+        return [
+            (0, False) if w.is_untouched or w.scale > 1 else (stride, w.size > 1 or w.first < 0 or w.offset_unit > 1)
+            for w, stride in zip(windows, strides, strict=True)
+        ]
+    strides = dense_strides([w.source for w in windows])
+    is_needed = [operator.form == Form.ATEN or not w.is_untouched for w in windows]  # or else only to order cells
+    return [(stride * needed, False) for stride, needed in zip(strides, is_needed, strict=True)]
+
+
+def _divides_by_design(windows: Sequence[Windows]) -> bool:
+    """Whether adaptive windows divide their axes, and not by the chance of one input's size."""
+    are_round = all(w.size == 1 or w.step <= 4 or w.step.bit_count() == 1 for w in windows)
+    return all(w.scale == 1 for w in windows) and (are_round or windows[-1].source % 8 == 0)
+
+
+def _check_tensors(call: Call) -> None:
+    image, dims = call.input, call.operator.family.dims
+    if image.dtype not in FLOATS and not (call.takes_masks and image.dtype in MASKS):
+        raise Declined(f"dtype {image.dtype}")
+    require((call.source.dtype, call.source.device) == (image.dtype, image.device))
+    if call.winners:
+        require(call.winners.device == image.device)
+        require(call.winners.dtype == torch.int64 or call.operator.form == Form.OFFSETS)
+    require(len(image.shape) - dims in (1, 2))
+    if 0 in image.shape[-dims - 1 :]:
+        raise Declined("a dimension other than the batch is empty")
+
+
+def _stock_checks_gradient(call: Call, expected: tuple[int, ...]) -> bool:
+    """Whether its kernel would notice these wrong shapes, rather than read out of bounds."""
+    family, shapes = call.operator.family, [tensor.shape for tensor in (call.grad_output, call.winners) if tensor]
+    gradient, pooled = shapes[0], slice(-family.dims - 1, None)
+    if not family.is_adaptive:
+        checked = slice(None) if family.name == "max_pool2d" else pooled
+        return any(len(shape) != len(expected) or shape[checked] != expected[checked] for shape in shapes)
+    if 0 in gradient[1:]:
+        return True
+    has_wrong_rank = len(gradient) - family.dims not in (1, 2)
+    if family.name == "adaptive_max_pool2d":
+        return has_wrong_rank or len(shapes[1]) != len(expected) or shapes[1] != gradient
+    return has_wrong_rank and family.reduction.selects
+
+
+def _pooling(call: Call, spatial: Sequence[int]) -> _Pooling:
+    family, options = call.operator.family, call.options
+    uncounted = [None] * len(spatial)
+    if family.is_adaptive:
+        output_size = call.grad_output.shape[-family.dims :] if call.grad_output else options.output_size
+        require(len(output_size) == len(spatial) and min(output_size) >= 0)
+        if 0 in output_size:
+            raise Declined("an output size of 0")
+        windows = list(map(geometry.adaptive, spatial, output_size))
+        return _Pooling(windows, uncounted if family.reduction.selects else windows)
+    windows = _fixed(spatial, options)
+    clipped = list(map(geometry.clipped, windows))
+    if family.reduction.selects:
+        return _Pooling(clipped, uncounted)
+    # Only in 3D does ATen refuse an average whose kernel fits thanks to the padding.
+    require(len(spatial) < 3 or all(w.length <= w.source for w in windows))
+    if options.divisor_override is None:
+        return _Pooling(clipped, list(map(geometry.with_padding, windows)) if options.count_include_pad else windows)
+    require(options.divisor_override != 0)
+    if options.divisor_override not in INT32:
+        raise Declined("a divisor beyond 32 bits")
+    return _Pooling(clipped, uncounted, options.divisor_override)
+
+
+def _fixed(spatial: Sequence[int], options: Options) -> list[Windows]:
+    options, windows = options.spelled_out(len(spatial)), []
+    lists = options.kernel_size, options.stride, options.padding, options.dilation
+    require(all(len(values) == len(spatial) for values in lists))
+    for size, k, s, p, d in zip(spatial, *lists, strict=True):
+        require(min(k, s, d) > 0 and max(k, s, d) in INT32 and 0 <= p <= k // 2)
+        windows.append(geometry.fixed(size, k, s, p, d, options.ceil_mode))
+        require(windows[-1].size > 0)
+    return windows
