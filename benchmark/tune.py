@@ -14,13 +14,14 @@ import multiprocessing
 import zlib
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import astuple
 from statistics import geometric_mean
 from typing import NamedTuple
 
 import torch
 
 from benchmark import summary, timing, workloads
-from flagpool._lowering.schedule import AxisSchedule, Schedule
+from flagpool._lowering.schedule import AxisSchedule, Schedule, Traversal
 from flagpool._lowering.tiling import Tiling
 from flagpool._ops.pools import describe
 from flagpool._problem.operands import SRC, SRC_WINNERS
@@ -46,9 +47,21 @@ def read(path):
         return [json.loads(line) for line in lines]
 
 
+def digest(problem):
+    axes = [(*axis.windows, axis.strides.src, axis.strides.dst, axis.index_stride) for axis in problem.axes]
+    return zlib.crc32(repr([axes, [each.type.name for each in problem.operands if each]]).encode())
+
+
 def stored(passes):
-    """A pass as a digest of its problem, and its schedule."""
-    return [[zlib.crc32(repr(each.problem).encode()), *json.loads(json.dumps(each.schedule))] for each in passes]
+    """A pass as a digest of its problem, and its schedule. A traversal is its name and its fields."""
+    schedules = json.dumps([each.schedule for each in passes], default=lambda it: [type(it).__name__, *astuple(it)])
+    return [[digest(each.problem), *schedule] for each, schedule in zip(passes, json.loads(schedules), strict=True)]
+
+
+def _schedule(axes, *fields):
+    kinds = {kind.__name__: kind for kind in (Traversal, *Traversal.__subclasses__())}
+    fields = (kinds[field[0]](*field[1:]) if isinstance(field, list) else field for field in fields)
+    return Schedule(tuple(AxisSchedule(*along) for along in axes), *fields)
 
 
 def _problem(workload, direction):
@@ -68,7 +81,7 @@ def _varied(candidates):
     """By estimate, with a handicap for each better one of the same kind: the estimate errs most between kinds."""
     seen, handicapped = Counter(), []
     for candidate in candidates:
-        kind = tuple((it.strategy, it.schedule.walk_length > 0, it.schedule.slides) for it in candidate.passes)
+        kind = tuple((it.strategy, type(it.schedule.traversal)) for it in candidate.passes)
         handicapped.append((candidate.seconds * 1.1 ** seen[kind], candidate))
         seen[kind] += 1
     return [candidate for _, candidate in sorted(handicapped, key=lambda pair: pair[0])]
@@ -140,15 +153,12 @@ def _restored(row, workload):
     problem, device = _problem(workload, row["direction"]), Device(*row["device"])
     parts = {problem, *(each for _, problems in series.every(problem, device) for each in problems)}
     passes = [each for part in parts for candidate in single.every(part, device) for each in candidate.passes]
-    problems = {zlib.crc32(repr(each).encode()): each for each in {each.problem for each in passes}}
+    problems = {digest(each): each for each in {each.problem for each in passes}}
     timings = []
     for us, strategy, listed in row["timings"]:
-        if all(digest in problems for digest, *_ in listed):
-            schedules = [
-                (problems[digest], Schedule(tuple(AxisSchedule(*along) for along in axes), *rest))
-                for digest, axes, *rest in listed
-            ]
-            timings.append((us, strategy, listed, [estimate.count(Tiling(*each), device) for each in schedules]))
+        if all(key in problems for key, *_ in listed):
+            tilings = [Tiling(problems[key], _schedule(*fields)) for key, *fields in listed]
+            timings.append((us, strategy, listed, [estimate.count(tiling, device) for tiling in tilings]))
     return problem, device, timings
 
 

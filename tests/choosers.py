@@ -2,12 +2,15 @@
 
 import random
 
-from flagpool._lowering.schedule import ONE_CELL, PLAIN, AxisSchedule, Schedule
+from flagpool._lowering.schedule import GATHER, ONE_CELL, PLAIN, AxisSchedule, Schedule
 from flagpool._lowering.tiling import Tiling
 from flagpool._schedule import series, single
 from flagpool._schedule.budget import spent
 from flagpool._schedule.device import H100
 from flagpool._schedule.single import Candidate, Pass
+from flagpool._schedule.traversals.shared import Shared
+from flagpool._schedule.traversals.slide import Slide
+from flagpool._schedule.traversals.walk import Walk
 from flagpool._schedule.validate import tiling_of
 
 
@@ -15,17 +18,16 @@ def features(each):
     """The branches of the kernels that a pass takes."""
     problem, schedule, t = each.problem, each.schedule, Tiling(each.problem, each.schedule)
     taken = {
-        schedule.kernel: True,
-        "walk": schedule.walk_length,
-        "slide": schedule.slides,
-        "sharing": schedule.shared_axis >= 0,
+        type(schedule.traversal).__name__.lower(): True,
+        "sharing": schedule.sharing,
         "unrolled": problem.pooled and not any(along.taps for along in schedule.axes),
         "loop": t.loops,
-        "looped blocks": not schedule.slides and any(along.block > 1 and along.taps > 2 for along in schedule.axes),
+        "looped blocks": schedule.traversal != Slide()
+        and any(along.block > 1 and along.taps > 2 for along in schedule.axes),
         "lanes": t.lanes > 1,
         "row vectors": schedule.vector > 1,
         "vector stores": t.store > 1,
-        "packed stores": t.packing()[0] > 1,
+        "packed stores": t.pack > 1,
         "repeats": schedule.planes > 1 and not schedule.neighbours,
         "channels": schedule.neighbours,
         "transposition": schedule.neighbours and problem.axes[schedule.plane_axis].strides.dst != 1,
@@ -99,10 +101,10 @@ def _any_schedule(rng, problem):
             )
         )
     shared = rng.choice(pooled) if pooled and rng.random() < 0.5 else -1
-    walk_length, slides = rng.choice([(0, False), (rng.randint(1, 9), False), (0, True)]) if pooled else (0, False)
-    for a in [shared] * (shared >= 0) + list(pooled[: walk_length > 0]):
+    way = rng.choice([GATHER, Walk(rng.randint(1, 9)), Slide()]) if pooled else GATHER
+    for a in [shared] * (shared >= 0) + list(pooled[: isinstance(way, Walk)]):
         axes[a] = ONE_CELL
     plane_axis = rng.randrange(-1, len(axes))
     planes = rng.choice([2, 4, 8]) if plane_axis >= 0 else 1
     tile = plane_axis, planes, planes > 1 and rng.random() < 0.5, rng.choice([128, 256]), 4, rng.random() < 0.3
-    return Schedule(tuple(axes), rng.choice([1, 1, 2, 4, 8]), *tile, walk_length, slides, shared)
+    return Schedule(tuple(axes), rng.choice([1, 1, 2, 4, 8]), *tile, way, Shared(shared) if shared >= 0 else None)

@@ -91,7 +91,7 @@ EVERY_FEATURE = {
     *(("max", name) for name in ("disorder", "handed-on winners")),
     *(("max_grad", name) for name in ("scatter", "redo", "handed-on winners", "rotation", "looped blocks")),
     *(("mean", name) for name in ("counts", "spread")),
-    ("zero", "fill"),
+    ("max_grad", "fill"),
 }
 
 
@@ -149,8 +149,10 @@ def compile_all(name, step=1):
         assert "16x2" not in ptx.replace("f16x2", ""), "ptxas can get packed integers wrong"
         assert "0xffffffffffffff80;" not in ptx, "Triton packs a negative `other` wrongly"
         assert not shifts_that_ptxas_mixes_up(ptx)
-        assert not ptx or kernel.spec.kernel == "fill" or "pmevent" in ptx, "ptxas would take the loads one by one"
-        if kernel.spec.shared_axis >= 0 and kernel.spec.reduction == "mean" and not kernel.spec.transposes:
+        assert not ptx or kernel.spec.traversal.name == "fill" or "pmevent" in ptx, (
+            "ptxas would take the loads one by one"
+        )
+        if kernel.spec.sharing.axis >= 0 and kernel.spec.reduction.name == "mean" and not kernel.spec.tile.transposes:
             assert ptx.count("bar.sync") <= 2, "an exchange takes one trip through shared memory"
         print(compiled.name)
 

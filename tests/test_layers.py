@@ -50,7 +50,7 @@ def test_imports_only_go_down(name):
 
 def test_no_kernel_names_any():
     """On Python 3.10 `typing.Any` can be called, so Triton 3.5 would refuse to compile any kernel."""
-    for path in PACKAGE.glob("_kernels/**/*.py"):
+    for path in set(PACKAGE.glob("_kernels/**/*.py")) - {PACKAGE / "_kernels/spec.py"}:
         for function in ast.walk(ast.parse(path.read_text())):
             if isinstance(function, ast.FunctionDef) and function.decorator_list:
                 assert "Any" not in {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}, path

@@ -46,7 +46,6 @@ _python_registrations = _private("library._impls")
 _set_frame_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy")
 _FrameStrategy = _private("_C._dynamo.eval_frame._FrameExecStrategy")
 _SKIP = _private("_C._dynamo.eval_frame._FrameAction.SKIP")
-_private("compiler._is_exporting_flag")
 _private("_C._functions.MaxPool2DWithIndicesBackward0._raw_saved_result1")
 
 _USUAL_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(torch.DispatchKey.ADInplaceOrView)
@@ -105,8 +104,10 @@ def allow_overrides(library: torch.library.Library) -> None:
 
 
 def is_exporting() -> bool:
-    """The Dynamo of torch 2.11 takes the public function for True whatever it is tracing for."""
-    return torch.compiler._is_exporting_flag
+    """The Dynamo of torch 2.11 takes the public function for True, whatever it traces for. 2.16 has no flag."""
+    if hasattr(torch.compiler, "_is_exporting_flag"):
+        return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()
 
 
 def is_transforming() -> bool:

@@ -1,6 +1,6 @@
 """All the index arithmetic: from a thread's number to its positions, windows and offsets."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -9,7 +9,16 @@ from flagpool._autostart import interpreting
 
 # The interpreter spends milliseconds on each call of a jitted function, and runs a plain one just as well.
 device_function: Any = (lambda function: function) if interpreting() else triton.jit
-kernel: Any = triton.jit(repr=lambda specialised: specialised.constants["SPEC"].name)
+
+
+class Windows(NamedTuple):
+    """Along one axis."""
+
+    source: tl.tensor
+    step: tl.tensor
+    first: tl.tensor
+    last: tl.tensor
+    scale: tl.tuple  # a divisor
 
 
 @triton.constexpr_function
@@ -32,14 +41,31 @@ def fetch(scalars: tl.tuple, REFS: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple
 
 
 @device_function
-def divide(number: tl.tensor, divisor: tl.tuple) -> tl.tuple:
+def number(scalars: tl.tuple, REF: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
+    """The first of them."""
+    INTEGER: tl.constexpr = tl.int64 if WIDE else tl.int32
+    if REF.indices[0] < 0:
+        value = tl.full([], REF.factors[0], INTEGER)
+    else:
+        value = tl.cast(scalars[REF.indices[0]], INTEGER) * REF.factors[0]
+    return value
+
+
+@device_function
+def windows_of(scalars: tl.tuple, REFS: tl.constexpr, WIDE: tl.constexpr) -> Windows:
+    values = fetch(scalars, REFS, WIDE)
+    return Windows(values[0], values[1], values[2], values[3], values[4:])
+
+
+@device_function
+def divide(dividend: tl.tensor, divisor: tl.tuple) -> tl.tuple:
     """Quotient and remainder of a number that is not negative. A divisor may bring a multiplier and a shift."""
     if len(divisor) == 1:
-        quotient = number // divisor[0]
+        quotient = dividend // divisor[0]
     else:
-        product = number.to(tl.uint32).to(tl.uint64) * divisor[1].to(tl.uint32).to(tl.uint64)
+        product = dividend.to(tl.uint32).to(tl.uint64) * divisor[1].to(tl.uint32).to(tl.uint64)
         quotient = (product >> divisor[2].to(tl.uint64)).to(tl.int32)
-    return quotient, number - quotient * divisor[0]
+    return quotient, dividend - quotient * divisor[0]
 
 
 @device_function
@@ -47,16 +73,15 @@ def window(
     position: tl.tensor, scalars: tl.tuple, REFS: tl.constexpr, DILATION: tl.constexpr, WIDE: tl.constexpr
 ) -> tl.tuple:
     """The first cell of a window that is inside the source, and where the window or the source ends."""
-    values = fetch(scalars, REFS, WIDE)
-    source, step, first, last = values[:4]
-    start, stop = position * step + first, position * step + last
+    windows = windows_of(scalars, REFS, WIDE)
+    start, stop = position * windows.step + windows.first, position * windows.step + windows.last
     if DILATION > 1:
         start += (tl.maximum(-start, 0) + DILATION - 1) // DILATION * DILATION
     start, stop = tl.maximum(start, 0), tl.maximum(stop, 0)
     if REFS.indices[4] >= 0 or REFS.factors[4] > 1:  # a scale of 1 would fold away too, but only late and slowly
-        start, _ = divide(start, values[4:])
-        stop, _ = divide(stop, values[4:])
-    return start, tl.minimum(stop, source)
+        start, _ = divide(start, windows.scale)
+        stop, _ = divide(stop, windows.scale)
+    return start, tl.minimum(stop, windows.source)
 
 
 @device_function
@@ -68,26 +93,28 @@ def locate(
     The planes lie across the tile, or are STACKED down its rows, which keeps them out of a warp's lanes.
     Spare rows repeat a block, and spare planes that are far apart repeat others, which saves their masks.
     """
-    rest = (first + row % SPEC.program_blocks)[:, None]
-    if SPEC.shared_axis >= 0:
+    rest = (first + row % SPEC.tile.blocks)[:, None]
+    if SPEC.sharing.axis >= 0:
         rest = tl.where(rest < threads, rest, 0)  # the padding before the first line is also that after the last
     else:
         rest = tl.minimum(rest, threads - 1)
-    plane = (row // SPEC.program_blocks)[:, None] if STACKED else tl.arange(0, SPEC.planes)[None, :]
+    plane = (row // SPEC.tile.blocks)[:, None] if STACKED else tl.arange(0, SPEC.tile.planes)[None, :]
     positions = []
     for a in tl.static_range(len(SPEC.axes) - 1, -1, -1):
         count = fetch(scalars, static(SPEC.axes[a].block_count), SPEC.wide)
-        if a == SPEC.walk_axis:
+        if SPEC.axes[a].is_walked:
             block = rest * 0
         elif a == 0:
             block = rest
         else:
             rest, block = divide(rest, count)
-        if a == SPEC.plane_axis:
-            if SPEC.width > 1:
-                block = block * SPEC.planes + plane
+        if a == SPEC.tile.plane_axis:
+            if SPEC.tile.width > 1:
+                block = block * SPEC.tile.planes + plane
             else:
-                block += tl.minimum(plane * count[0], fetch(scalars, static(SPEC.sizes), SPEC.wide)[a] - count[0])
+                block += tl.minimum(
+                    plane * count[0], fetch(scalars, static(SPEC.memory.sizes), SPEC.wide)[a] - count[0]
+                )
         positions = [block * SPEC.axes[a].block] + positions
     return positions
 
@@ -97,19 +124,19 @@ def bounds(positions: tl.tuple, lane: tl.tensor, scalars: tl.tuple, SPEC: tl.con
     """Along each axis, the cell from which a thread's loads are counted, and the cell at which they stop."""
     origins, limits = [], []
     for a in tl.static_range(len(positions) - 1, -1, -1):
-        if a == SPEC.shared_axis or a == SPEC.slide_axis:
-            values = fetch(scalars, static(SPEC.axes[a].windows), SPEC.wide)
-            origin, limit = positions[a] + values[2], values[0]
+        if SPEC.axes[a].starts_in_padding:
+            windows = windows_of(scalars, static(SPEC.axes[a].windows), SPEC.wide)
+            origin, limit = positions[a] + windows.first, windows.source
         elif SPEC.axes[a].step > 0:
             origin = positions[a] // SPEC.axes[a].block * SPEC.axes[a].step
-            limit = fetch(scalars, static(SPEC.axes[a].windows), SPEC.wide)[0]
+            limit = number(scalars, static(SPEC.axes[a].windows), SPEC.wide)
         else:
             last = positions[a] + (SPEC.axes[a].block - 1)
             origin, _ = window(positions[a], scalars, static(SPEC.axes[a].windows), SPEC.axes[a].dilation, SPEC.wide)
             _, limit = window(last, scalars, static(SPEC.axes[a].windows), SPEC.axes[a].dilation, SPEC.wide)
-            if a == len(positions) - 1 and SPEC.vector > 1:
+            if a == len(positions) - 1 and SPEC.memory.vector > 1:
                 # The division is exact. It lets the compiler see that the vector is aligned.
-                origin = (origin // SPEC.vector + lane % SPEC.axes[a].lanes) * SPEC.vector
+                origin = (origin // SPEC.memory.vector + lane % SPEC.axes[a].lanes) * SPEC.memory.vector
             elif SPEC.axes[a].lanes > 1:
                 origin += lane % SPEC.axes[a].lanes * SPEC.axes[a].gap
             lane //= SPEC.axes[a].lanes

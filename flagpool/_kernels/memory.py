@@ -2,35 +2,43 @@
 
 import triton.language as tl
 
-from flagpool._kernels.indexing import device_function, every, fetch, locate, masks, spread_over, static
+from flagpool._kernels.entry import Tensors
+from flagpool._kernels.indexing import device_function, every, fetch, locate, masks, number, spread_over, static
 from flagpool._kernels.ptx import fence, opaque, product
 
 
 @device_function
-def load(tensors: tl.tuple, origins: tl.tuple, limits: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
-    """A tile for each of `SPEC.cells` from src, and another from the winners beside it if there are any."""
-    vectors, winners = _vectors(tensors, False, origins, limits, scalars, SPEC), []
-    if SPEC.reads_winners:
-        winners = _vectors(tensors, True, origins, limits, scalars, SPEC)
-    if SPEC.slide_axis < 0:  # a slide has more loads to come
+def load(tensors: Tensors, origins: tl.tuple, limits: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """A tile for each of the block's cells from src, and another from the winners beside it if there are any."""
+    STRIDES: tl.constexpr = SPEC.memory.strides
+    vectors = _vectors(tensors.src, static(STRIDES.src), SPEC.reduction.identity, origins, limits, scalars, SPEC)
+    winners = []
+    if SPEC.winners.are_read:
+        OUTSIDE: tl.constexpr = SPEC.winners.of_padding
+        winners = _vectors(tensors.src_winners, static(STRIDES.src_winners), OUTSIDE, origins, limits, scalars, SPEC)
+    if SPEC.memory.fences:
         fence(SPEC.ptx)
     return _cells(vectors, False, origins[0], SPEC), _cells(winners, True, origins[0], SPEC)
 
 
 @device_function
 def _vectors(
-    tensors: tl.tuple, WINNERS: tl.constexpr, origins: tl.tuple, limits: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr
+    tensor: tl.tensor,
+    STRIDES: tl.constexpr,
+    OUTSIDE: tl.constexpr,
+    origins: tl.tuple,
+    limits: tl.tuple,
+    scalars: tl.tuple,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
-    ROLE: tl.constexpr = 2 if WINNERS else 0
-    OUTSIDE: tl.constexpr = SPEC.padding_winner if WINNERS else SPEC.lowest
-    strides = fetch(scalars, static(SPEC.strides[ROLE]), SPEC.wide)
-    corner = tensors[ROLE] + offset_of(origins, strides, static(SPEC.strides[ROLE]), SPEC.ptx)
-    down, across = _steps(strides, static(SPEC.loads))
-    inside = masks(tl.full([SPEC.height, 1], True, tl.int1), origins, limits, static(SPEC.loads))
+    strides = fetch(scalars, STRIDES, SPEC.wide)
+    corner = tensor + offset_of(origins, strides, STRIDES, SPEC.ptx)
+    down, across = _steps(strides, static(SPEC.memory.loads))
+    inside = masks(tl.full([SPEC.tile.height, 1], True, tl.int1), origins, limits, static(SPEC.memory.loads))
     stride, vectors = strides[len(strides) - 1], []
     for i in tl.static_range(len(inside)):
         pointer = corner + down[i // len(across)] + across[i % len(across)]
-        vectors += [_load_vector(pointer, stride, inside[i], OUTSIDE, SPEC.widths[i % len(across)])]
+        vectors += [_load_vector(pointer, stride, inside[i], OUTSIDE, SPEC.memory.widths[i % len(across)])]
     return vectors
 
 
@@ -130,10 +138,10 @@ def _joined(cells: tl.tuple) -> tl.tensor:
 @device_function
 def from_later_rows(part: tl.tuple, shift: tl.tensor, FIELDS: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
     """The partial results of the threads `shift` rows further down the tile. The last rows get the very last one's."""
-    row = tl.arange(0, SPEC.height)
-    own = row % SPEC.program_blocks
-    row += tl.minimum(own + shift.to(tl.int32), SPEC.program_blocks - 1) - own
-    source = row[:, None] * SPEC.width + tl.arange(0, SPEC.width)
+    row = tl.arange(0, SPEC.tile.height)
+    own = row % SPEC.tile.blocks
+    row += tl.minimum(own + shift.to(tl.int32), SPEC.tile.blocks - 1) - own
+    source = row[:, None] * SPEC.tile.width + tl.arange(0, SPEC.tile.width)
     fields, moved = [], []
     for field in tl.static_range(FIELDS):
         fields += [_exchanged(every(part, field, FIELDS), source)]
@@ -169,8 +177,8 @@ def _exchanged(tiles: tl.tuple, source: tl.tensor) -> tl.tuple:
 
 @device_function
 def store(
-    tensors: tl.tuple,
-    WINNERS: tl.constexpr,
+    tensor: tl.tensor,
+    STRIDES: tl.constexpr,
     first: tl.tensor,
     depth: tl.tensor,
     results: tl.tuple,
@@ -181,44 +189,46 @@ def store(
 
     The first thread of a pack writes for all of it. `depth` is the position that a walk has reached.
     """
-    ROLE: tl.constexpr = 3 if WINNERS else 1
-    WIDTH: tl.constexpr = SPEC.store * SPEC.pack
-    STACKED: tl.constexpr = SPEC.width == 1 or SPEC.transposes
-    ROWS: tl.constexpr = SPEC.program_blocks * (SPEC.planes if STACKED else 1)
-    tensor, strides = tensors[ROLE], fetch(scalars, static(SPEC.strides[ROLE]), SPEC.wide)
-    threads = fetch(scalars, static(SPEC.totals), SPEC.wide)[0]
-    if SPEC.walk_axis >= 0:
-        tensor += depth * strides[SPEC.walk_axis]
-    if SPEC.transposes:
+    WIDTH: tl.constexpr = SPEC.memory.store * SPEC.memory.pack
+    STACKED: tl.constexpr = SPEC.tile.width == 1 or SPEC.tile.transposes
+    ROWS: tl.constexpr = SPEC.tile.blocks * (SPEC.tile.planes if STACKED else 1)
+    strides = fetch(scalars, STRIDES, SPEC.wide)
+    threads = number(scalars, static(SPEC.tile.threads), SPEC.wide)
+    for a in tl.static_range(len(strides)):
+        if SPEC.axes[a].is_walked:
+            tensor += depth * strides[a]
+    if SPEC.tile.transposes:
         results = [tl.reshape(tl.trans(tile), [ROWS, 1]) for tile in results]
-    row = tl.arange(0, ROWS // SPEC.pack) * SPEC.pack
+    row = tl.arange(0, ROWS // SPEC.memory.pack) * SPEC.memory.pack
     positions = locate(first, row, threads, scalars, STACKED, SPEC)
-    offset = offset_of(positions, strides, static(SPEC.strides[ROLE]), SPEC.ptx)
-    if SPEC.pack > 1:
+    offset = offset_of(positions, strides, STRIDES, SPEC.ptx)
+    if SPEC.memory.pack > 1:
         offset = offset // WIDTH * WIDTH  # exact; it lets the compiler see that the vector is aligned
-    down, across = _steps(strides, static(SPEC.stores))
-    live = first + row % SPEC.program_blocks < threads
-    if SPEC.shared_axis >= 0:
-        live &= row % SPEC.program_blocks < whole_rows(scalars, SPEC)
-    inside = masks(live[:, None], positions, fetch(scalars, static(SPEC.sizes), SPEC.wide), static(SPEC.stores))
+    down, across = _steps(strides, static(SPEC.memory.stores))
+    live = first + row % SPEC.tile.blocks < threads
+    if SPEC.sharing.axis >= 0:
+        live &= row % SPEC.tile.blocks < whole_rows(scalars, SPEC)
+    inside = masks(
+        live[:, None], positions, fetch(scalars, static(SPEC.memory.sizes), SPEC.wide), static(SPEC.memory.stores)
+    )
     for i in tl.static_range(len(inside)):
         pointer = tensor + offset + down[i // len(across)] + across[i % len(across)]
         if WIDTH == 1:
             tl.store(pointer, results[i], mask=inside[i])
         else:
-            if SPEC.pack > 1:
+            if SPEC.memory.pack > 1:
                 vector = tl.reshape(results[i], [ROWS // WIDTH, 1, WIDTH])
             else:
                 cells = []
                 for j in tl.static_range(WIDTH):
                     cells += [results[i * WIDTH + j]]
                 vector = _joined(cells)
-            along = tl.arange(0, WIDTH) * (1 if SPEC.pack > 1 else strides[len(strides) - 1])
+            along = tl.arange(0, WIDTH) * (1 if SPEC.memory.pack > 1 else strides[len(strides) - 1])
             tl.store(pointer[:, :, None] + along, vector, mask=inside[i][:, :, None])
 
 
 @device_function
 def whole_rows(scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tensor:
     """The blocks of a program whose windows lie wholly inside it. The next program starts after them."""
-    taps, unit, _ = fetch(scalars, static(SPEC.sharing), SPEC.wide)
-    return SPEC.program_blocks - (taps - 1) * unit
+    taps, unit, _ = fetch(scalars, static(SPEC.sharing.numbers), SPEC.wide)
+    return SPEC.tile.blocks - (taps - 1) * unit

@@ -1,6 +1,12 @@
 """What a kernel is compiled for. These are dataclasses because Triton would take tuples apart."""
 
-from dataclasses import dataclass
+import functools
+import hashlib
+import importlib.util
+import pkgutil
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, ClassVar
 
 Table = tuple[tuple[int, ...], ...]
 
@@ -31,6 +37,21 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class TileSpec:
+    """A program computes `blocks` blocks in each of `planes` planes, as a tile of [height, width]."""
+
+    warps: int
+    height: int
+    width: int
+    blocks: int
+    lanes: int  # threads that share a window, over all axes
+    plane_axis: int  # -1 for none
+    planes: int  # consecutive if they lie across the tile; spread evenly over their axis if `width` is 1
+    transposes: bool  # the planes are consecutive in src, but not in dst
+    threads: ArgRefs  # of the whole launch, lanes aside
+
+
+@dataclass(frozen=True)
 class AxisSpec:
     block: int  # neighbouring positions that a thread computes
     step: int  # cells between the origins of neighbouring blocks; 0 if origins are found at run time
@@ -38,76 +59,141 @@ class AxisSpec:
     span: int  # cells that one iteration of the loop covers; 0 if the loop does not move along this axis
     gap: int  # cells between the taps of a window
     dilation: int  # the same, before the division by the windows' scale
+    is_walked: bool  # the program moves along it, and all threads are at the same position
+    starts_in_padding: bool  # a thread's origin is its window's first cell, even outside the source
     counted: bool  # the divisor varies along this axis
-    winners: str  # what this axis adds to one: an "index", an "offset", or "" if the tables hold all of it
+    adds_index: bool  # to a winner. If it adds neither, the tables hold all of it
+    adds_offset: bool
     offset_unit: int  # the cells that one step of an offset stands for
-    windows: ArgRefs  # source, step, first, last, and the scale as a divisor
+    windows: ArgRefs  # as `indexing.Windows`
     counts: ArgRefs  # the same, for the windows whose lengths divide
     block_count: ArgRefs  # a divisor: how many blocks the axis has
     iterations: ArgRefs  # a divisor: how many iterations cover a window
 
 
 @dataclass(frozen=True)
+class BlockSpec:
+    """How a thread gets from its cells to its results."""
+
+    cells: Offsets  # those that one round of loads brings, from its origin
+    stages: tuple[Stage, ...]
+    reads: int  # the items that the last stage leaves
+    results: int  # which are more than that on a slide
+    positions: Offsets  # of the results
+    loops: bool
+    iterations: ArgRefs
+
+
+@dataclass(frozen=True)
+class StrideRefs:
+    """Along each axis, by role."""
+
+    src: ArgRefs
+    dst: ArgRefs
+    src_winners: ArgRefs
+    dst_winners: ArgRefs
+
+
+@dataclass(frozen=True)
+class MemorySpec:
+    loads: Offsets  # where a thread loads, from its origin
+    vector: int  # the most elements in one load along the last axis
+    widths: tuple[int, ...]  # the elements in each of them
+    fences: bool  # a round of loads is all that the thread needs before it computes
+    stores: Offsets
+    store: int  # a thread's results in one store along the last axis
+    pack: int  # neighbouring threads whose results make one store
+    sizes: ArgRefs  # of dst, for each axis
+    strides: StrideRefs
+
+
+@dataclass(frozen=True)
+class ReductionSpec:
+    name: str
+    code: str
+    identity: float
+    divisor: ArgRefs  # the part of it that is the same everywhere
+    fields: int  # the tiles of a partial result: its value, then what is known of its winner
+    in_order: bool  # whether these meet a window's cells in scan order: the stages and the traversal,
+    loops_in_order: bool  # the loop,
+    shares_in_order: bool  # and the exchange between threads
+
+
+@dataclass(frozen=True)
+class WinnersSpec:
+    are_kept: bool  # in partial results
+    are_checked: bool  # for whether they were made by hand
+    are_read: bool
+    are_written: bool
+    of_padding: int  # read outside the source, where it must lose every tie
+    of_inputs: Offsets  # what each cell of the forward's input adds to a winner, in index strides
+    of_outputs: Offsets  # and what each of its outputs takes away
+    of_a_backward: bool  # the windows are the transposes of those that the winners count in
+    index_strides: ArgRefs
+    leftover: ArgRefs  # a bound on what is left of a winner; what a shared cell and a shared tap add to it
+    rotation: ArgRefs  # for the winners that are read: a factor, then a divisor
+
+
+@dataclass(frozen=True)
+class TraversalSpec:
+    """A traversal that needs more has a subclass, beside its rules in the planner."""
+
+    name: ClassVar[str] = "gather"  # of its module in `traversals`
+
+
+@dataclass(frozen=True)
+class SharingSpec:
+    axis: int = -1  # along which threads exchange partial results, if they do
+    numbers: ArgRefs = ArgRefs()  # a window's taps, the rows between two, and the largest power of two below the taps
+
+
+@dataclass(frozen=True, repr=False)
 class KernelSpec:
-    """A program computes `program_blocks` blocks in each of `planes` planes, as a tile of [height, width]."""
-
-    kernel: str  # gather, walk, scatter, spread, redo or fill
-    reduction: str
+    traversal: Any
+    sharing: SharingSpec
+    reduction: ReductionSpec
+    winners: WinnersSpec
+    tile: TileSpec
+    axes: tuple[AxisSpec, ...]
+    block: BlockSpec
+    memory: MemorySpec
+    scalars: int  # that are passed, before their padding
     wide: bool  # 64-bit offsets
-    warps: int
-    height: int
-    width: int = 1
-    program_blocks: int = 1
-    axes: tuple[AxisSpec, ...] = ()
-
-    plane_axis: int = -1  # -1 for none, as for the other axes below
-    planes: int = 1  # consecutive if they lie across the tile; spread evenly over their axis if `width` is 1
-    transposes: bool = False  # the planes are consecutive in src, but not in dst
-    lanes: int = 1  # over all axes
-    loops: bool = False
-    walk_axis: int = -1
-    walk_taps: int = 0
-    walks_whole_windows: bool = False  # each has `walk_taps` depths, if padding counts
-    slide_axis: int = -1
-    shared_axis: int = -1
-    slab_axis: int = -1  # the outermost pooled one of a scatter
-    slab: int = 0  # the cells of dst that each of its programs owns
-
-    loads: Offsets = Offsets()  # where a thread loads, from its origin
-    vector: int = 1  # the most elements in one load along the last axis
-    widths: tuple[int, ...] = ()  # the elements in each of them
-    cells: Offsets = Offsets()  # the cells that the loads bring
-    reduce_stages: tuple[Stage, ...] = ()
-    reads: int = 1  # the items that the last stage leaves
-    results: int = 1  # a thread's, which are more than that on a slide
-    block: Offsets = Offsets()  # their positions
-    stores: Offsets = Offsets()
-    store: int = 1  # a thread's results in one store along the last axis
-    pack: int = 1  # neighbouring threads whose results make one store
-
-    fields: int = 1  # the tiles of a partial result: its value, then what is known of its winner
-    lowest: float = 0.0  # the value of a cell outside the source
-    reads_winners: bool = False
-    writes_winners: bool = False
-    padding_winner: int = 0  # read outside the source, where it must lose every tie
-    input_winners: Offsets = Offsets()  # what each cell of the forward's input adds to a winner, in index strides
-    output_winners: Offsets = Offsets()  # and what each of its outputs takes away
-    in_order: bool = True  # whether these meet a window's cells in scan order: the stages, a walk and a slide,
-    loops_in_order: bool = True  # the loop,
-    shares_in_order: bool = True  # and the exchange along the shared axis
-
-    totals: ArgRefs = ArgRefs()  # threads, the constant divisor, the loop's iterations or the walk's length, programs
-    sharing: ArgRefs = ArgRefs()  # a window's taps, the rows between two, and the largest power of two below the taps
-    leftover: ArgRefs = ArgRefs()  # a bound on what is left of a winner; what a shared cell and a shared tap add to it
-    rotation: ArgRefs = ArgRefs()  # for the winners that are read: a factor, then a divisor
-    slabs: ArgRefs = ArgRefs()  # dst's cells; its cells and windows at one `slab_axis`; the index strides as divisors
-    sizes: ArgRefs = ArgRefs()  # these have an entry for each axis
-    index_strides: ArgRefs = ArgRefs()
-    strides: tuple[ArgRefs, ...] = ()  # by role
-
     ptx: bool = False  # the target takes NVIDIA's own instructions; set when the kernel is built
 
     @property
     def name(self) -> str:
         """As a profiler shows it."""
-        return f"flagpool_{self.reduction}_{self.kernel}"
+        return f"flagpool_{self.reduction.name}_{self.traversal.name}"
+
+    @property
+    def way(self) -> Any:
+        """The module of the traversal."""
+        return _resolved(f"flagpool._kernels.traversals.{self.traversal.name}")
+
+    @property
+    def code(self) -> Any:
+        """The device functions of the reduction."""
+        return _resolved(self.reduction.code)
+
+    def __repr__(self) -> str:
+        """Triton keys its cache on this, and spells it into the name of every function that is passed the spec."""
+        return self._digest
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        described = [_sources(self.reduction.code), *(getattr(self, each.name) for each in fields(self))]
+        return f"spec_{hashlib.sha256(repr(described).encode()).hexdigest()[:32]}"
+
+
+_resolved = functools.cache(pkgutil.resolve_name)
+
+
+@functools.cache
+def _sources(code: str) -> str:
+    """A digest of them. Triton cannot see which functions a kernel reaches through its spec."""
+    module = importlib.util.find_spec(code.partition(":")[0])
+    if module is None or module.origin is None:
+        raise ValueError(f"there is no reduction at {code}")
+    files = [*sorted(Path(__file__).parent.rglob("*.py")), Path(module.origin)]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

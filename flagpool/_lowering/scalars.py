@@ -21,6 +21,9 @@ class ScalarArgs:
         self.wide = wide
         self._values: list[int] = []
 
+    def __len__(self) -> int:
+        return len(self._values)
+
     def arguments(self) -> tuple[int, ...]:
         return (*self._values, *[0] * (-len(self._values) % _ARGUMENTS))
 

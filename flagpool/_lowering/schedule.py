@@ -1,6 +1,16 @@
 """How one launch shares out its work. A schedule changes how fast a problem is solved, never what is computed."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from flagpool._kernels.spec import TraversalSpec
+from flagpool._lowering.scalars import ScalarArgs
+from flagpool._lowering.work import Effort, Work
+from flagpool._problem.problem import Problem
+
+if TYPE_CHECKING:
+    from flagpool._lowering.tiling import Tiling
 
 
 class AxisSchedule(NamedTuple):
@@ -10,7 +20,53 @@ class AxisSchedule(NamedTuple):
 
 
 PLAIN = AxisSchedule()  # for an untouched axis
-ONE_CELL = AxisSchedule(1, 1)  # for an axis that is walked or shared, or looped over cell by cell
+ONE_CELL = AxisSchedule(1, 1)  # for an axis that is taken a cell at a time
+
+
+class Stepping(NamedTuple):
+    """An axis that a traversal covers itself, a cell at a time, with no loop."""
+
+    axis: int
+    footprint: AxisSchedule = ONE_CELL
+    is_walked: bool = False  # by the whole program, whose threads then lie along the other axes
+    starts_in_padding: bool = False  # a thread's origin is its window's first cell, even outside the source
+
+
+@dataclass(frozen=True)
+class Traversal:
+    """How threads cover windows. In this one each gathers those of its block. A subclass says how it differs."""
+
+    def stepping(self, problem: Problem) -> Stepping | None:
+        return None
+
+    def block_counts(self, t: "Tiling") -> dict[int, int]:
+        """For the axes that do not have a thread for each block of positions."""
+        return {}
+
+    def arrange(self, t: "Tiling") -> None:
+        """Changes the last of what `Tiling` works out: the programs and their tile."""
+
+    def faults(self, t: "Tiling") -> Iterator[str]:
+        """The rules that the schedule breaks. Its kernel would give wrong numbers or a bad access."""
+        yield from ()
+
+    def effort(self, t: "Tiling", so_far: Effort) -> Effort:
+        return so_far
+
+    def work(self, t: "Tiling", counted: Work) -> Work:
+        """Corrects what the estimate has counted."""
+        return counted
+
+    def spec(self, t: "Tiling", scalars: ScalarArgs) -> Any:
+        """What its kernel is told."""
+        return TraversalSpec()
+
+    def note(self, along: list[str]) -> list[str]:
+        """How a plan shows the axis that it steps along."""
+        return along
+
+
+GATHER = Traversal()
 
 
 class Schedule(NamedTuple):
@@ -22,7 +78,9 @@ class Schedule(NamedTuple):
     rows: int = 128  # the tile's other side: blocks times lanes
     warps: int = 4
     pack: bool = False  # neighbouring threads pool their results into vector stores
-    walk_length: int = 0  # positions that a thread walks along the first pooled axis; 0 does not walk
-    slides: bool = False  # a block's windows along the first pooled axis share the work on their common middle
-    shared_axis: int = -1  # along which each thread reads one cell, and gets the rest of its window from the others
-    kernel: str = "gather"  # or scatter, spread, redo or fill
+    traversal: Traversal = GATHER
+    sharing: Traversal | None = None  # along one more axis, threads get most of their windows from one another
+
+    @property
+    def traversals(self) -> tuple[Traversal, ...]:
+        return (self.traversal, self.sharing) if self.sharing else (self.traversal,)

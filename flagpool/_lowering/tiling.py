@@ -4,14 +4,14 @@ import functools
 import math
 
 from flagpool._lowering.footprint import footprint
-from flagpool._lowering.schedule import ONE_CELL, AxisSchedule, Schedule
+from flagpool._lowering.schedule import Schedule
+from flagpool._lowering.work import Effort
 from flagpool._problem.operands import DST, DST_WINNERS, FLAG, VECTOR_BYTES
 from flagpool._problem.problem import Problem
 from flagpool._problem.windows import ceil_div
 
 _SECTOR_ELEMENTS = 16  # in half precision
 _MANY_SECTORS = 8
-_SLAB_BYTES = 128  # that each thread of a scatter zeroes
 
 
 class Tiling:
@@ -20,53 +20,47 @@ class Tiling:
     def __init__(self, problem: Problem, schedule: Schedule) -> None:
         self.problem, self.schedule, self.windows = problem, schedule, problem.windows
         self.axes, self.last = range(len(self.windows)), len(self.windows) - 1
-        self.walk_axis = problem.pooled[0] if schedule.walk_length else -1
-        self.slide_axis = problem.pooled[0] if schedule.slides else -1
+        self.stepped = {it.axis: it for way in schedule.traversals if (it := way.stepping(problem))}
+        self.walked_axis = next((a for a, it in self.stepped.items() if it.is_walked), -1)
         self.footprints, self.iterations, self.block_counts = [], [], []
-        stepped = self.walk_axis, self.slide_axis, schedule.shared_axis  # a cell at a time
-        for a, (windows, axis) in enumerate(zip(self.windows, schedule.axes, strict=True)):
-            if a in stepped:
-                axis = AxisSchedule(windows.length, 1) if a == self.walk_axis and problem.reduction.routes else ONE_CELL
-            f = footprint(windows, axis, schedule.vector if a == self.last else 1)
-            self.footprints.append(f)
-            self.iterations.append(ceil_div(windows.extent(axis.block), f.span) if f.span and a not in stepped else 1)
-            self.block_counts.append(self._block_count(a))
+        for a, (windows, along) in enumerate(zip(self.windows, schedule.axes, strict=True)):
+            vector, stepping = schedule.vector if a == self.last else 1, self.stepped.get(a)
+            self.footprints.append(f := footprint(windows, stepping.footprint if stepping else along, vector))
+            self.iterations.append(ceil_div(windows.extent(along.block), f.span) if f.span and not stepping else 1)
+            self.block_counts.append(
+                self._planes() if a == schedule.plane_axis else ceil_div(windows.size, along.block)
+            )
+        for way in schedule.traversals:
+            for a, count in way.block_counts(self).items():
+                self.block_counts[a] = count
         self.loops = math.prod(self.iterations) > 1
         self.lanes = math.prod([axis.lanes for axis in schedule.axes])
         self.results = math.prod([axis.block for axis in schedule.axes])
         self.loads = math.prod([len(f.loads) for f in self.footprints])
         self.cells = math.prod([len(f.cells) for f in self.footprints])
-        self.program_blocks = schedule.rows // self.lanes
-        self.stretches = self.block_counts[self.walk_axis] if schedule.walk_length else 1
-        self.threads = math.prod(self.block_counts) // self.stretches  # in one stretch of a walk, lanes aside
         self.store = math.gcd(problem.vector(DST, self.last), schedule.axes[-1].block)
 
-        self.shared_taps = self.shared_unit = 1
-        if schedule.shared_axis >= 0:
-            shared = self.windows[schedule.shared_axis]
-            self.shared_taps = shared.length
-            self.shared_unit = shared.gap * math.prod(self.block_counts[schedule.shared_axis + 1 :])
-        self.halo = (self.shared_taps - 1) * self.shared_unit  # rows that only serve those before them
-        self.slab = schedule.rows * _SLAB_BYTES // problem.itemsize(DST) if schedule.kernel == "scatter" else 0
+        self.program_blocks = schedule.rows // self.lanes
+        self.height = schedule.rows * (1 if schedule.neighbours else schedule.planes)
+        self.stretches = self.block_counts[self.walked_axis] if self.walked_axis >= 0 else 1
+        self.threads = math.prod(self.block_counts) // self.stretches  # in one stretch of a walk, lanes aside
+        self.tiles = self.programs = ceil_div(self.threads, max(self.program_blocks, 1)) * self.stretches
+        self.pack, self.packed_from = self._packing() if schedule.pack else (1, 0)
+        self.shared_axis = -1
+        self.uses_flag = False
+        self.overreach = 0  # the most by which the traversal's own integers pass those of the problem
+        self.reads_winners_first = False  # to find its positions, which then need all of dst's sizes
+        for way in schedule.traversals:
+            way.arrange(self)
 
-    @property
-    def line(self) -> tuple[int, int]:
-        """The cells of dst and of src at one position of the outermost pooled axis."""
-        inner = self.windows[self.problem.pooled[0] + 1 :]
-        return math.prod([w.size for w in inner]), math.prod([w.source for w in inner])
-
-    @property
-    def height(self) -> int:
-        """The rows that a program computes. A spread has one for each vector."""
-        if self.schedule.kernel == "spread":
-            return self.schedule.rows // self.packing()[0]
-        return self.schedule.rows * (1 if self.schedule.neighbours else self.schedule.planes)
-
-    @property
-    def programs(self) -> int:
-        if self.slab:
-            return ceil_div(self.problem.outputs, self.slab)
-        return ceil_div(self.threads, self.program_blocks - self.halo) * self.stretches
+    @functools.cached_property
+    def effort(self) -> Effort:
+        iterations, looped = math.prod(self.iterations), sum([f.span > 0 for f in self.footprints])
+        joins = iterations * self.results * (self.loops and not self.problem.reduction.routes)
+        effort = Effort(reads=iterations, waits=iterations, joins=joins, windows=looped)
+        for way in self.schedule.traversals:
+            effort = way.effort(self, effort)
+        return effort
 
     @functools.cached_property
     def combines(self) -> int:
@@ -79,44 +73,34 @@ class Tiling:
         return total
 
     @property
-    def unrolled_reads(self) -> int:
-        """How often the footprint stands in the kernel: a slide has heads, tails, and one iteration of its middle."""
-        block, taps, _ = self.schedule.axes[self.slide_axis]
-        return 2 * block - 1 + taps if self.schedule.slides else 1
-
-    @property
-    def walks_whole_windows(self) -> bool:
-        return self.walk_axis >= 0 and self.windows[self.walk_axis].scale == 1 and not self.problem.irregular
-
-    @property
-    def walk_taps(self) -> int:
-        if self.walk_axis < 0:
-            return 0
-        windows = self.windows[self.walk_axis]
-        return windows.length if self.walks_whole_windows else max(windows.taps, 2)
-
-    @property
     def loops_in_order(self) -> bool:
         """A lane meets its cells in scan order unless an iteration takes several rows and leaves part of each."""
-        looped = [a for a in self.problem.pooled if self.footprints[a].span and a != self.schedule.shared_axis]
+        looped = [a for a in self.problem.pooled if self.footprints[a].span and a != self.shared_axis]
         outer = [a for a in self.problem.pooled if looped and a < looped[-1]]
         return self.problem.in_order and (not self.loops or all(len(self.footprints[a].cells) == 1 for a in outer))
 
     @property
     def shares_in_order(self) -> bool:
         """The shared axis is combined last, as only the outermost should be."""
-        return self.problem.in_order and self.schedule.shared_axis in (-1, *self.problem.pooled[:1])
+        return self.problem.in_order and self.shared_axis in (-1, *self.problem.pooled[:1])
 
     @functools.cached_property
+    def keeps_winners(self) -> bool:
+        """In its partial results. A max that meets its cells out of order needs them to settle ties."""
+        reduction, are_written = self.problem.reduction, DST_WINNERS in self.problem.written
+        if reduction.selects:
+            return are_written or not (self.lanes == 1 and self.loops_in_order and self.shares_in_order)
+        return reduction.routes and (are_written or self.shared_axis >= 0)
+
+    @property
+    def checks_winners(self) -> bool:
+        """Whether hand-made indices could defeat it, so that it raises the flag if it meets any."""
+        return self.keeps_winners and self.problem.operands[FLAG] is not None
+
+    @property
     def fields(self) -> int:
-        """The tiles of one partial result. A max that meets its cells out of order needs winners to settle ties."""
-        problem = self.problem
-        if problem.reduction.selects:
-            is_in_order = self.lanes == 1 and self.loops_in_order and self.shares_in_order
-            return 1 if is_in_order and DST_WINNERS not in problem.written else 2
-        if problem.reduction.routes and (DST_WINNERS in problem.written or self.schedule.shared_axis >= 0):
-            return 3 if problem.operands[FLAG] else 2
-        return 1
+        """The tiles of one partial result."""
+        return 1 + self.keeps_winners + self.checks_winners
 
     def is_ragged(self, a: int) -> bool:
         """Whether consecutive planes hang over the end of their axis."""
@@ -127,18 +111,15 @@ class Tiling:
         schedule = self.schedule
         return min(self.problem.vector(role, schedule.plane_axis), schedule.planes) if schedule.neighbours else 1
 
-    def packing(self) -> tuple[int, int]:
+    def _packing(self) -> tuple[int, int]:
         """How many neighbouring threads write one aligned vector, and the outermost axis that the vector crosses."""
         problem, schedule = self.problem, self.schedule
-        if schedule.kernel == "spread":
-            return VECTOR_BYTES // problem.itemsize(DST), 0
-        if not schedule.pack or not all(problem.operand(role).aligned for role in problem.written):
+        if not all(problem.operand(role).aligned for role in problem.written):
             return 1, 0
         dense, start, lengths = 1, len(self.axes), [1]
         for a in reversed(self.axes):
-            jumps = (
-                schedule.axes[a].block > 1 or a == self.walk_axis or (a == schedule.plane_axis and schedule.neighbours)
-            )
+            is_channels = a == schedule.plane_axis and schedule.neighbours
+            jumps = schedule.axes[a].block > 1 or a == self.walked_axis or is_channels
             if jumps or any(problem.axes[a].strides[role] != dense for role in problem.written):
                 break
             lengths = [dense * self.block_counts[a], dense * self.windows[a].size]
@@ -151,17 +132,10 @@ class Tiling:
         widths = (max(size // problem.itemsize(DST), 1) for size in (VECTOR_BYTES, 4))
         return next((width for width in widths if widest % width == 0), 1), start
 
-    def _block_count(self, a: int) -> int:
-        windows, schedule = self.windows[a], self.schedule
-        if schedule.kernel == "scatter":
-            return windows.source
-        if a == schedule.shared_axis:  # a line with the padding before it, which is also that after the line before
-            return max(windows.size, windows.source - windows.first, windows.size - 1 + windows.last)
-        if a == self.walk_axis:
-            return ceil_div(windows.size, schedule.walk_length)
-        if a != schedule.plane_axis:
-            return ceil_div(windows.size, schedule.axes[a].block)
-        count = ceil_div(windows.size, schedule.planes)
+    def _planes(self) -> int:
+        """The blocks along the axis of the planes."""
+        schedule = self.schedule
+        count = ceil_div(self.windows[schedule.plane_axis].size, schedule.planes)
         if schedule.neighbours or schedule.planes == 1 or count < _MANY_SECTORS * _SECTOR_ELEMENTS:
             return count
         # Planes that are spread evenly start on a cache sector whatever their size, if that repeats little work.

@@ -14,10 +14,6 @@ class Type(NamedTuple):
     size: int
     integers: range | None = None
 
-    @property
-    def lowest(self) -> float:
-        return self.integers[0] if self.integers else float("-inf")
-
 
 FP16, BF16, FP32, FP64 = Type("fp16", 2), Type("bf16", 2), Type("fp32", 4), Type("fp64", 8)
 U8, U16 = (Type(f"u{bits}", bits // 8, range(2**bits)) for bits in (8, 16))

@@ -26,6 +26,13 @@ class Axis(NamedTuple):
     relative: bool = False  # a winner counts from its window's start (an offset), not from the axis's (an index)
 
 
+class Rotation(NamedTuple):
+    """Moves the top digit of a winner to the bottom: w is read as w % stride * values + w // stride."""
+
+    stride: int
+    values: int
+
+
 @dataclass(frozen=True)
 class Problem:
     """dst[position] = reduction(src[windows(position)]) / divisor. Axes are in dst's order, outermost first."""
@@ -36,7 +43,7 @@ class Problem:
     divisor: int = 1
     irregular: bool = False  # adaptive windows that are not worth compiling in: each input size has its own
     in_order: bool = True  # earlier passes took only inner axes, so that of two equal cells the first one wins
-    rotation: tuple[int, int] | None = None  # (a, b): a winner w is read as w % a * b + w // a
+    rotation: Rotation | None = None
 
     def __hash__(self) -> int:
         return hash(self.windows)  # the planner asks at every step, and all the fields would take too long

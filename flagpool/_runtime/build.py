@@ -8,9 +8,6 @@ from typing import Any, NamedTuple
 from flagpool._lowering.lower import Kernel
 from flagpool._problem.operands import VECTOR_BYTES
 
-_MODULES = {"redo": "gather", "fill": "gather"}  # the other kernels have modules of their own
-_POINTERS = ("src", "dst", "src_winners", "dst_winners", "flag")
-
 
 class Target(NamedTuple):
     backend: str  # cuda or hip
@@ -23,31 +20,28 @@ class NotCached(Exception):
         self.source = source
 
 
-def function(kernel: Kernel) -> Any:
-    name = kernel.spec.kernel
-    return getattr(importlib.import_module(f"flagpool._kernels.{_MODULES.get(name, name)}"), name)
-
-
 def build(kernel: Kernel, target: Target, only_if_cached: bool = False) -> Any:
     """Calling the kernel would compile it too, but once more for each integer that is 1 or a multiple of 16."""
     import triton
     from triton.backends.compiler import GPUTarget
 
+    from flagpool._kernels import entry
+
     spec = dataclasses.replace(kernel.spec, ptx=target.backend == "cuda")
     signature: dict[str, Any] = {}
     hints: dict[tuple[int], list[list[Any]]] = {}
-    for i, (name, pointer) in enumerate(zip(_POINTERS, kernel.pointers, strict=True)):
+    for i, (name, pointer) in enumerate(zip(entry.Tensors._fields, kernel.pointers, strict=True)):
         signature[name] = "*" + (pointer.type if pointer else "i8")
         if pointer:
             # The second hint lets AMD's compiler use buffer instructions, as it does for a kernel that is called.
             hints[i,] = [["tt.divisibility", VECTOR_BYTES]] * pointer.aligned
             hints[i,] += [["tt.pointer_range", 32]] * (target.backend == "hip" and pointer.within_2_gib)
     signature.update(scalars=("i64" if spec.wide else "i32",) * kernel.scalars, SPEC="constexpr")
-    source = triton.compiler.ASTSource(function(kernel), signature, {"SPEC": spec}, hints)
+    source = triton.compiler.ASTSource(entry.kernel, signature, {"SPEC": spec}, hints)
     if only_if_cached:
         source.make_ir = functools.partial(_refuse, source)
     # Overflow is no fault here: masked-off offsets and unsigned comparisons rely on it.
-    options = {"num_warps": spec.warps, "sanitize_overflow": False, "debug": triton.knobs.runtime.debug}
+    options = {"num_warps": spec.tile.warps, "sanitize_overflow": False, "debug": triton.knobs.runtime.debug}
     options["enable_fp_fusion"] = True  # Triton 3.9 warns if this is left to its default
     if mode := getattr(triton.knobs.compilation, "instrumentation_mode", ""):
         options["instrumentation_mode"] = mode
@@ -56,7 +50,7 @@ def build(kernel: Kernel, target: Target, only_if_cached: bool = False) -> Any:
 
 def warm_up() -> None:
     """The second or so that precedes the first kernel of a process."""
-    importlib.import_module("flagpool._kernels.walk")
+    importlib.import_module("flagpool._kernels.traversals.walk")
     importlib.import_module("triton.compiler.code_generator")
     importlib.import_module("triton.runtime.cache").triton_key()
 

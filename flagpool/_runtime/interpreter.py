@@ -9,7 +9,6 @@ from flagpool._internals import launching
 from flagpool._lowering.lower import Launch
 from flagpool._ops.layouts import TYPES
 from flagpool._runtime.background import fork_safe_lock, in_background
-from flagpool._runtime.build import function
 
 _DTYPES = {kind.name: dtype for dtype, kind in TYPES.items()}
 _lock = fork_safe_lock()  # the interpreter keeps the running program's state in globals
@@ -26,10 +25,12 @@ def interpret(launch: Launch, addresses: Sequence[int]) -> None:
 def _run(launch: Launch, addresses: Sequence[int]) -> None:
     import numpy
 
+    from flagpool._kernels.entry import kernel
+
     tensors = []
     for address, pointer in zip(addresses, launch.kernel.pointers, strict=True):
         dtype = _DTYPES[pointer.type if pointer else "i8"]
         first = (ctypes.c_byte * dtype.itemsize).from_address(address) if pointer else bytearray(1)
         tensors.append(torch.frombuffer(first, dtype=dtype))
     with _lock, launching.interpreter_ignoring_overflow(), numpy.errstate(all="ignore"):
-        function(launch.kernel)[(launch.programs,)](*tensors, launch.scalars, launch.kernel.spec)
+        kernel[(launch.programs,)](*tensors, launch.scalars, launch.kernel.spec)

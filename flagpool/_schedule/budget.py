@@ -33,7 +33,8 @@ def most_repeats(problem: Problem, schedule: Schedule) -> int:
     cells = len(problem.read) * (schedule.vector if schedule.axes[-1].taps else 1)
     for a in problem.pooled:
         cells *= len(footprint(problem.windows[a], schedule.axes[a], 1).cells)
-    if schedule.walk_length:  # it also keeps results, and perhaps their winners, for each depth of a window
+    if (stepping := schedule.traversal.stepping(problem)) and stepping.is_walked:
+        # It also keeps results, and perhaps their winners, for each depth of a window
         results = math.prod([along.block for along in schedule.axes]) * (1 + problem.reduction.selects)
         cells = max(cells, results * problem.windows[problem.pooled[0]].taps)
     return min(power_of_two(_MAX_REGISTERS // max(cells, 1) + 1), _MAX_REPEATS)
@@ -48,22 +49,21 @@ def fits_in_scratch(problem: Problem, passes: tuple[Problem, ...]) -> bool:
 
 def spent(t: Tiling, device: Device) -> float:
     """The share of the compile budget that a kernel takes, or infinity if it is beyond any of the limits."""
-    problem, schedule = t.problem, t.schedule
+    problem, schedule, effort = t.problem, t.schedule, t.effort
     threads, tile = schedule.warps * device.warp_size, schedule.rows * schedule.planes
-    loads = t.loads * t.unrolled_reads
+    loads = t.loads * effort.written_reads
     accesses = loads * len(problem.read) + t.results // t.store * len(problem.written)
-    cells = t.cells * t.unrolled_reads
+    cells = t.cells * effort.written_reads
     per_combine = 3 * t.fields if problem.reduction.routes else 2 + 2 * t.fields if problem.reduction.selects else 1
-    merges = t.results * (t.walk_taps * (not problem.reduction.routes) + 3 * schedule.slides)
-    operations = per_combine * (t.combines * t.unrolled_reads + merges) + 2 * cells + 5 * t.results
+    operations = per_combine * (t.combines * effort.written_reads + effort.written_joins) + 2 * cells + 5 * t.results
     copies, registers = tile // threads, min(_MAX_REGISTERS, REGISTER_FILE // threads // 2)
-    kept = copies * t.results * t.fields * max(t.walk_taps, 1 + schedule.slides, 2 * bool(t.halo))
+    kept = copies * t.results * t.fields * effort.most_kept
     is_affordable = (
         loads <= MAX_LOADS
         and accesses * operations <= _MAX_WORK
         and threads <= min(tile, MAX_THREADS)
         and kept <= registers
         and (copies == 1 or copies * cells * len(problem.read) <= 2 * registers)
-        and (not t.halo or tile * t.results * max(problem.itemsize(SRC), 4) <= _MAX_SHARED_BYTES)
+        and (not effort.exchanges or tile * t.results * max(problem.itemsize(SRC), 4) <= _MAX_SHARED_BYTES)
     )
     return accesses * operations / _MAX_WORK if is_affordable else math.inf

@@ -7,7 +7,7 @@ from flagpool._problem.problem import Problem
 from flagpool._schedule import estimate, series, single
 from flagpool._schedule.device import Device
 from flagpool._schedule.single import Candidate
-from flagpool._schedule.strategies import PASSES, tiny
+from flagpool._schedule.strategies import tiny
 
 _WORTH_A_KERNEL = 7e-6  # seconds to save over `bins`: a compile takes as long as 100,000 such savings
 _MOSTLY_PASSES = 200  # cells in a window, beyond which a single launch is not worth a thorough search
@@ -25,7 +25,7 @@ def choose(problem: Problem, device: Device) -> Candidate:
     if from_the_menu.seconds < least + _WORTH_A_KERNEL:
         return from_the_menu
     best = single.best(problem, device, thorough=problem.window_cells <= _MOSTLY_PASSES)
-    for name, strategy in PASSES.items():
+    for name, strategy in series.PASSES.items():
         if least + estimate.least_seconds(0, 0, device) < best.seconds and strategy.applies(problem, device):
             best = series.best_of(name, problem, device, best)
     return from_the_menu if from_the_menu.seconds < best.seconds + _WORTH_A_KERNEL else best

@@ -9,53 +9,12 @@ import operator
 from typing import NamedTuple
 
 from flagpool._lowering.tiling import Tiling
+from flagpool._lowering.work import Instructions, Work
 from flagpool._problem.operands import DST, SRC
 from flagpool._problem.windows import ceil_div
 from flagpool._schedule import traffic
 from flagpool._schedule.device import REGISTER_FILE, Device
 from flagpool._schedule.traffic import LINE, SECTOR, Access
-
-
-class Instructions(NamedTuple):
-    """A thread's work, by kind. As prices, they are the instructions that each kind takes."""
-
-    windows: float = 0  # finding a window at run time
-    iterations: float = 0
-    steps: float = 0  # of a walk
-    rows: float = 0  # the address of a row of loads or stores
-    accesses: float = 0
-    cells: float = 0  # widening one
-    sums: float = 0
-    maxima: float = 0
-    winners: float = 0  # keeping that of a maximum, or settling a tie by it
-    routings: float = 0
-    leftovers: float = 0  # handing on the rest of a winner
-    shuffles: float = 0
-    counts: float = 0  # a window's own divisor
-    recounts: float = 0  # the same for each result of a pack: Triton packs a lone cell before it divides
-
-
-class Work(NamedTuple):
-    programs: int
-    warps: int
-    # Of the whole launch:
-    written_bytes: float
-    stored_sectors: float
-    scattered_sectors: float = 0  # those that a thread leaves part of, to write to other planes
-    abandoned_sectors: float = 0  # those that a program does not fill at once, so that L2 reads the rest from memory
-    read_bytes: float = 0
-    cached_bytes: float = 0  # the scratch among them that fits in L2
-    split_bytes: float = 0  # read or written, whose line another program finishes much later
-    refetched_sectors: float = 0  # those that another program has read too, for other channels
-    requests: float = 0  # to L2, one for each line that a load of channels touches
-    # Of one warp:
-    lines: float = 0  # looked up in L1
-    shared_words: float = 0
-    waits: float = 0  # for memory, one after the other
-    barriers: float = 0
-    loaded_registers: float = 0
-    kept_registers: float = 0
-    instructions: Instructions = Instructions()
 
 
 class Prices(NamedTuple):
@@ -143,7 +102,7 @@ def seconds(work: Work, device: Device, prices: Prices = PRICES) -> float:
     times = (
         (moved + p.abandoned_sector * w.abandoned_sectors) / device.gigabytes_per_second,
         (stored + fetched) / device.multiprocessors,
-        programs * w.warps * (p.line * w.lines + p.shared_word * w.shared_words),
+        programs * w.warps * (p.line * (w.loaded_lines + w.stored_lines) + p.shared_word * w.shared_words),
         programs * w.warps * _ISSUE * instructions,
         programs / max(resident, 1) * lifetime,
     )
@@ -162,17 +121,14 @@ def count(t: Tiling, device: Device) -> Work:
     # A stride beyond the window skips whole rows.
     read = problem.bytes_read * math.prod([min(w.taps * w.scale / w.step, 1) for w in t.windows[:-1]])
     written = problem.bytes_written
-    if schedule.kernel == "spread":  # its few instructions hide behind its stores
-        return Work(t.programs, schedule.warps, written, written / SECTOR, read_bytes=read, waits=1)
     copies = schedule.rows * schedule.planes / (schedule.warps * warp)  # of the block, in one thread
     vector = min(t.plane_vector(SRC), copies)  # channels in one load
-    iterations, waits = _iterations(t)
-    steps, (pack, _) = schedule.walk_length or 1, t.packing()
+    effort, pack, steps = t.effort, t.pack, t.effort.stores
     transposes = schedule.neighbours and problem.axes[schedule.plane_axis].strides.dst != 1
-    loads = iterations * t.loads * copies / vector
+    loads = effort.reads * t.loads * copies / vector
     stores = steps * t.results / t.store * copies / (pack * (1 if transposes else min(t.plane_vector(DST), copies)))
-    exchanges = steps * (t.shared_taps - 1).bit_length()  # rounds through shared memory, as are the shuffled stores
-    rounds, shuffled = min(t.fields, 2) * exchanges, steps * (transposes + (pack > 1))
+    # Trips through shared memory:
+    rounds, shuffled = min(t.fields, 2) * effort.exchanges, steps * (transposes + (pack > 1))
 
     channels = vector * schedule.neighbours
     load = Access(vector * t.cells / t.loads, traffic.spread(t, warp, channels, loads=True))
@@ -184,15 +140,14 @@ def count(t: Tiling, device: Device) -> Work:
     store_lines = stores * store.granules(t, problem.written, LINE)
     sectors = problem.outputs / store.elements * store.granules(t, problem.written, SECTOR)
     ragged = sum([any(n * problem.itemsize(role) % SECTOR for n in (filled, alignment)) for role in problem.written])
-    if t.slab:
-        store_lines, sectors, ragged = 2 * warp, written / SECTOR + problem.inputs, 0
     scratch = sum([min(problem.nbytes(r), device.l2_bytes / 2) for r in problem.read if problem.operand(r).scratch])
     places = copies / (vector if schedule.neighbours else schedule.planes)
     is_tiled = schedule.neighbours and schedule.plane_axis != t.last and t.block_counts[schedule.plane_axis] > 1
     others, later = traffic.rereads(t)
-    return Work(
+    work = Work(
         t.programs,
         schedule.warps,
+        warp,
         written_bytes=written,
         stored_sectors=sectors,
         scattered_sectors=max(sectors - written / SECTOR, 0) * (schedule.planes > 1 and not schedule.neighbours),
@@ -202,35 +157,30 @@ def count(t: Tiling, device: Device) -> Work:
         split_bytes=(read + written * (not transposes)) * (is_tiled and schedule.planes * problem.itemsize(SRC) < LINE),
         refetched_sectors=read / SECTOR * others,
         requests=read / problem.bytes_read * problem.inputs / load.elements * load_lines * schedule.neighbours,
-        lines=loads * load_lines + store_lines,
+        loaded_lines=loads * load_lines,
+        stored_lines=store_lines,
         shared_words=2 * copies * t.results * (rounds + shuffled * len(problem.written)),
-        waits=waits * (2 if t.slab else 1),
+        waits=effort.waits,
         barriers=2 * (rounds + min(shuffled, steps) + (t.lanes > 1)),
-        loaded_registers=copies * t.cells * len(problem.read) * t.unrolled_reads,
-        kept_registers=copies * t.results * t.fields * max(t.walk_taps, 1),
-        instructions=_instructions(t, copies, places, iterations, exchanges, loads, stores),
+        loaded_registers=copies * t.cells * len(problem.read) * effort.written_reads,
+        kept_registers=copies * t.results * t.fields * effort.kept,
+        instructions=_instructions(t, copies, places, loads, stores),
     )
+    return schedule.traversal.work(t, work)
 
 
-def _instructions(
-    t: Tiling, copies: float, places: float, iterations: float, exchanges: float, loads: float, stores: float
-) -> Instructions:
+def _instructions(t: Tiling, copies: float, places: float, loads: float, stores: float) -> Instructions:
     """`places` are the copies whose positions a thread has to work out."""
-    problem, schedule, reduction = t.problem, t.schedule, t.problem.reduction
-    combines = iterations * t.combines + t.results * exchanges
-    if schedule.slides:
-        combines += (iterations + t.results) * t.results / schedule.axes[t.slide_axis].block
-    elif not reduction.routes:
-        combines += iterations * t.results * (t.walk_taps - 1 if schedule.walk_length else t.loops)
-    combines, cells = combines * copies, iterations * t.cells * copies
+    problem, reduction, effort, iterations = t.problem, t.problem.reduction, t.effort, t.effort.reads
+    combines, cells = (iterations * t.combines + effort.joins) * copies, iterations * t.cells * copies
     disorder = 2 * (not problem.in_order) + 2 * (not t.shares_in_order)
     looped = sum([f.span > 0 for f in t.footprints])
     counted = [t.footprints[a] for a in t.axes if problem.axes[a].counts]
     counts = sum([len(f.cells if reduction.weighs else f.windows) for f in counted])
     return Instructions(
-        windows=places * (looped * (2 * iterations + 1 if t.slab else 1) + schedule.walk_length),
+        windows=places * effort.windows,
         iterations=iterations * looped * t.loops,
-        steps=iterations * (schedule.walk_length > 0),
+        steps=effort.steps,
         rows=loads / len(t.footprints[-1].loads) * len(problem.read) + stores * len(problem.written),
         accesses=loads * len(problem.read) + stores * len(problem.written),
         cells=cells * ((problem.itemsize(SRC) < 4) + 2 * (len(problem.read) - 1) + 4 * bool(problem.rotation)),
@@ -238,25 +188,8 @@ def _instructions(
         maxima=combines * reduction.selects,
         winners=combines * reduction.selects * (t.fields - 1) * (1 + disorder),
         routings=combines * reduction.routes,
-        leftovers=(combines + 2 * copies * t.results * exchanges) * reduction.routes * (t.fields - 1),
+        leftovers=(combines + 2 * copies * t.results * effort.exchanges) * reduction.routes * (t.fields - 1),
         counts=places * counts * (iterations if reduction.weighs and t.loops else 1),
         shuffles=copies * t.results * math.log2(t.lanes) * (3 if reduction.selects else 1),
-        recounts=counts * (t.packing()[0] - 1) * (t.cells == 1),
+        recounts=counts * (t.pack - 1) * (t.cells == 1),
     )
-
-
-def _iterations(t: Tiling) -> tuple[float, float]:
-    """How often a thread reads its footprint, and how often it waits for that."""
-    if t.slide_axis >= 0:
-        block, taps, _ = t.schedule.axes[t.slide_axis]
-        rounds = ceil_div(t.windows[t.slide_axis].length - block, taps)
-        return 2 * block - 1 + rounds * taps, 1 + rounds
-    if t.walk_axis >= 0:
-        w = t.windows[t.walk_axis]
-        depths = min(((t.schedule.walk_length - 1) * w.step + w.last - w.first) / w.scale, w.source)
-        return depths, depths
-    tiles = 1
-    if t.slab:  # a program visits all the windows of the lines that it reaches
-        w, (cells, windows) = t.windows[t.problem.pooled[0]], t.line
-        tiles = math.ceil((t.slab / cells / w.growth + (w.taps + 1) / 2) * windows / t.schedule.rows)
-    return tiles * math.prod(t.iterations), tiles * math.prod(t.iterations)

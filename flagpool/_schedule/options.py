@@ -4,31 +4,31 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from flagpool._lowering.schedule import ONE_CELL, PLAIN, AxisSchedule, Schedule
+from flagpool._lowering.schedule import GATHER, ONE_CELL, PLAIN, AxisSchedule, Schedule, Traversal
 from flagpool._problem.problem import Problem
 from flagpool._problem.windows import Windows, ceil_div
 from flagpool._schedule.budget import MAX_LOADS, can_unroll
 from flagpool._schedule.search import Pick
+from flagpool._schedule.traversals import slide, walk
 
 SHORT = 4  # taps, up to which one iteration takes a whole run-time window
-_LONG = 7  # taps, from which a sliding block is worth a loop of its own
-_LONGEST_WALK = 15  # taps
+_ALONG_THE_DEPTH = (slide, walk)
 _DEEP = 32  # loads in flight, which keep memory busy even if each is of one narrow cell
 
 
 def traversal(problem: Problem, axes: Sequence[int], pick: Pick) -> Schedule:
-    """A schedule that sets only these axes, and says whether the first pooled one is walked or slid along."""
-    chosen, walk_length, slides = [PLAIN] * len(problem.axes), 0, False
+    """A schedule that sets only these axes, and the traversal that covers the first pooled one."""
+    chosen, way = [PLAIN] * len(problem.axes), GATHER
     for a in reversed(axes):
-        options = _options(problem, a, a == axes[-1])
-        chosen[a], walk_length, slides = pick(f"axis {problem.pooled.index(a)}", options)
-    for a in (a for a in axes[1:] if walk_length and chosen[a] == ONE_CELL):  # a walk has no loop inside it
-        chosen[a] = _options(problem, a, True)[0][0]
-    return Schedule(tuple(chosen), walk_length=walk_length, slides=slides)
+        chosen[a], way = pick(f"axis {problem.pooled.index(a)}", _options(problem, a, a == axes[-1]))
+    if (stepping := way.stepping(problem)) and stepping.is_walked:  # a walk has no loop inside it
+        for a in (a for a in axes[1:] if chosen[a] == ONE_CELL):
+            chosen[a], _ = _options(problem, a, True)[0]
+    return Schedule(tuple(chosen), traversal=way)
 
 
 @functools.lru_cache(maxsize=16)
-def _options(problem: Problem, a: int, is_innermost: bool) -> list[tuple[AxisSchedule, int, bool]]:
+def _options(problem: Problem, a: int, is_innermost: bool) -> list[tuple[AxisSchedule, Traversal]]:
     w, routes = problem.windows[a], problem.reduction.routes
     unrolls = can_unroll(w, problem.irregular) and (w.overlap or w.taps <= 8)
     options = [ONE_CELL] * (not is_innermost and (w.taps > 2 or problem.window_cells > MAX_LOADS))
@@ -37,7 +37,7 @@ def _options(problem: Problem, a: int, is_innermost: bool) -> list[tuple[AxisSch
     if unrolls:
         periods = [1, 2] if w.overlap and not problem.irregular else [1]
         if w.slides:
-            periods = [1, 2, 4, 8] + [16] * (w.length >= _LONG)
+            periods = [1, 2, 4, 8] + [16] * (w.length >= slide.LONG)
         options += [AxisSchedule(w.scale * n) for n in periods if n < 2 * w.size / w.scale or n == 1]
     if routes and w.slides and w.length > SHORT:  # these read only windows that exist, however few those are
         options += [AxisSchedule(block, min(w.taps, SHORT)) for block in (4, 8)]
@@ -46,13 +46,8 @@ def _options(problem: Problem, a: int, is_innermost: bool) -> list[tuple[AxisSch
         options += [AxisSchedule(n, 1 if w.shares_one_window(n) else 2) for n in itertools.islice(shares, 2)]
         if routes and w.overlap:  # three windows then serve a block, where its cells would load two each
             options += [AxisSchedule(n, 3) for n in (4, 2) if w.extent(n) == 3][:1]
-    found = [(along, 0, False) for along in options]
-    if a == problem.pooled[0] and w.slides and w.length >= _LONG and not routes:
-        found += [(AxisSchedule(block, 4), 0, True) for block in (4, 8, 16)] + [(AxisSchedule(4, 2), 0, True)]
-    if a == problem.pooled[0] and w.overlap and 2 <= w.taps <= _LONGEST_WALK and len(problem.pooled) > 1:
-        lengths = {ceil_div(w.size, max(round(w.size / about), 1)) for about in (8, 16, 32)[: 2 + (w.taps > SHORT)]}
-        found += [(ONE_CELL, length, False) for length in sorted(lengths)]
-    return found
+    stepped = [option for way in _ALONG_THE_DEPTH for option in way.options(problem)] if a == problem.pooled[0] else []
+    return [(along, GATHER) for along in options] + stepped
 
 
 def looped(problem: Problem, w: Windows, lanes: int = 1, vector: int = 1, most: int = SHORT) -> AxisSchedule:
@@ -65,7 +60,7 @@ def looped(problem: Problem, w: Windows, lanes: int = 1, vector: int = 1, most: 
 
 def with_lanes(problem: Problem, schedule: Schedule, share: float, most: int, pick: Pick) -> Schedule:
     """If a schedule's threads fill only that share of the GPU, it can have up to `most` of them inside each window."""
-    if share >= 1 or schedule.walk_length or schedule.slides or any(along.block > 1 for along in schedule.axes):
+    if share >= 1 or schedule.traversal != GATHER or any(along.block > 1 for along in schedule.axes):
         return schedule
     axes, added = list(schedule.axes), 1
     most = min(pick("lanes", (1, 4, 16, 64, most)), most // axes[-1].lanes)
@@ -79,7 +74,7 @@ def with_lanes(problem: Problem, schedule: Schedule, share: float, most: int, pi
 
 def deepened(problem: Problem, schedule: Schedule, vector: int) -> Schedule:
     """A thread that sums one long run, and cannot load it in vectors, makes up for that with more loads at once."""
-    if not problem.is_sum or len(problem.pooled) != 1 or vector > 1 or schedule.slides:
+    if not problem.is_sum or len(problem.pooled) != 1 or vector > 1 or schedule.traversal != GATHER:
         return schedule
     (a,), axes = problem.pooled, list(schedule.axes)
     if axes[a].taps and problem.windows[a].taps >= _DEEP * axes[a].lanes:

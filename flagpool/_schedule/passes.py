@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from flagpool._problem.operands import DST, DST_WINNERS, FLAG, FP32, I64, SRC, SRC_WINNERS, Operand, narrowest
-from flagpool._problem.problem import Axis, Problem, Strides, simplified
+from flagpool._problem.problem import Axis, Problem, Rotation, Strides, simplified
 from flagpool._problem.strides import strides_in_order
 from flagpool._problem.windows import Windows, untouched
 
@@ -75,7 +75,7 @@ def rotated(problem: Problem) -> Problem:
     for a in others:
         axes[a] = axes[a]._replace(index_stride=axes[a].index_stride * values)
     axes[top] = axis._replace(index_stride=1)
-    return replace(problem, axes=tuple(axes), rotation=(axis.index_stride, values))
+    return replace(problem, axes=tuple(axes), rotation=Rotation(axis.index_stride, values))
 
 
 def _winners_after(problem: Problem, done: set[int]) -> Operand | None:

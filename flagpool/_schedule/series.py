@@ -8,8 +8,9 @@ from flagpool._schedule import estimate, search, single
 from flagpool._schedule.budget import fits_in_scratch
 from flagpool._schedule.device import Device
 from flagpool._schedule.single import Candidate
-from flagpool._schedule.strategies import PASSES
+from flagpool._schedule.strategies import by_axes, by_chunks
 
+PASSES = {"by_axes": by_axes, "by_chunks": by_chunks}
 _WORTH_PASSES = 1.05  # they must be so much faster, to pay for their memory and their compiles
 _MOST_SCHEDULED = 7  # passes, which bounds the time that planning takes
 

@@ -9,9 +9,12 @@ from flagpool._lowering.schedule import Schedule
 from flagpool._problem.problem import Problem
 from flagpool._schedule import budget, estimate, search
 from flagpool._schedule.device import Device
-from flagpool._schedule.strategies import LAUNCHES, TAILORED, tiny
+from flagpool._schedule.strategies import bins, channels, rows, tiny
+from flagpool._schedule.traversals import scatter, shared, spread
 from flagpool._schedule.validate import tiling_of
 
+TAILORED = {"rows": rows, "channels": channels, "shared": shared, "scatter": scatter, "spread": spread}
+LAUNCHES = {**TAILORED, "bins": bins, "tiny": tiny}  # the last two trade some speed for few kernels
 _WORTH_THE_BUDGET = 5e-6  # seconds that the largest kernel must save on every call, to be worth its longer compile
 
 
@@ -23,18 +26,15 @@ class Pass(NamedTuple):
     def __str__(self) -> str:
         """Each axis as `source>size`, with its block, taps and lanes where those are not 1, 0 and 1; then the tile."""
         s, axes = self.schedule, []
+        stepped = {it.axis: way for way in s.traversals if (it := way.stepping(self.problem))}
         for a, (w, (block, taps, lanes)) in enumerate(zip(self.problem.windows, s.axes, strict=True)):
             notes = [f"block {block}"] * (block > 1) + [f"taps {taps}"] * (taps > 0) + [f"lanes {lanes}"] * (lanes > 1)
-            if a == s.shared_axis:
-                notes = ["shared"]
+            if a in stepped:
+                notes = stepped[a].note(notes)
             elif a == s.plane_axis:
                 notes = [f"{s.planes} {'channels' if s.neighbours else 'planes'}"]
-            elif (a,) == self.problem.pooled[:1]:
-                notes = [f"walk {s.walk_length}"] if s.walk_length else notes + ["slide"] * s.slides
-            axes.append(
-                f"{w.source}>{w.size}"[: None if not w.is_untouched else len(str(w.source))]
-                + (f" ({', '.join(notes)})" if notes else "")
-            )
+            sizes = str(w.source) if w.is_untouched else f"{w.source}>{w.size}"
+            axes.append(f"{sizes} ({', '.join(notes)})" if notes else sizes)
         tile = [f"vector {s.vector}"] * (s.vector > 1) + [f"{s.rows} rows", f"{s.warps} warps"] + ["packed"] * s.pack
         return f"{self.strategy}: {' x '.join(axes)}; {', '.join(tile)}"
 
@@ -79,7 +79,7 @@ def _seconds(device: Device, made: tuple[Problem, Schedule]) -> float:
     if isinstance(tiling, str) or (spent := budget.spent(tiling, device)) == math.inf:
         return math.inf
     seconds = estimate.seconds(estimate.count(tiling, device), device) + spent * _WORTH_THE_BUDGET
-    if tiling.fields > 2:
+    if tiling.checks_winners:
         seconds += estimate.least_seconds(0, 0, device)  # its share of the launches that zero the flag and look at it
     return seconds
 

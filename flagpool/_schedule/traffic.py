@@ -48,10 +48,10 @@ def spread(t: Tiling, threads: float, vector: float, loads: bool) -> list[tuple[
             found.append((a, t.windows[a].gap * (schedule.vector if a == t.last else 1), lanes))
             threads /= lanes
     for a in reversed(t.axes):
-        if threads > 1 and a != t.walk_axis:
+        if threads > 1 and a != t.walked_axis:
             w, blocks = t.windows[a], min(t.block_counts[a], threads)
             positions = schedule.planes if a == schedule.plane_axis and schedule.neighbours else schedule.axes[a].block
-            found.append((a, positions * (w.step / w.scale if loads and not t.slab else 1), blocks))
+            found.append((a, positions * (w.step / w.scale if loads and not t.reads_winners_first else 1), blocks))
             threads /= blocks
     return found
 
@@ -74,9 +74,9 @@ def stored_runs(t: Tiling) -> tuple[int, float]:
         size, block = t.windows[a].size, schedule.axes[a].block
         is_channels = a == schedule.plane_axis and schedule.neighbours
         is_tiled = is_channels and a != t.last
-        if a == t.walk_axis or (block > 1 and dense > 1) or is_tiled or a == schedule.shared_axis:
+        if a == t.walked_axis or (block > 1 and dense > 1) or is_tiled or a == t.shared_axis:
             alignment = math.gcd(alignment, dense if dense > 1 else size)
-        if filled == dense and a != t.walk_axis:
+        if filled == dense and a != t.walked_axis:
             blocks = 1 if is_tiled else min(t.block_counts[a], threads)
             filled *= min(blocks * block * (schedule.planes if is_channels else 1), size)
             threads /= blocks

@@ -94,4 +94,4 @@ def test_a_declined_channels_last_backward_avoids_the_faulty_stock_kernel():
 def test_a_shared_sum_of_any_length(length):
     options = {"kernel_size": (1, length), "stride": 1, "padding": (0, length // 2)}
     plans = check(Case("avg_pool2d", (1, 1, 3, 41), options, data="special", wants=("sharing",)))
-    assert all(spec.shared_axis >= 0 for spec in specs(plans))
+    assert all(spec.sharing.axis >= 0 for spec in specs(plans))

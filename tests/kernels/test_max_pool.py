@@ -107,7 +107,7 @@ def test_hand_made_indices_inside_their_windows(wants):
             gradient.to(DEVICE), x.to(DEVICE), *args, indices.to(DEVICE)
         )
     assert_ran("max_pool2d_with_indices_backward")
-    assert specs(plans)[-1].kernel == ("scatter" if wants == ("scatter",) else "redo")
+    assert specs(plans)[-1].traversal.name == ("scatter" if wants == ("scatter",) else "redo")
     assert torch.equal(dx.cpu(), torch.ops.aten.max_pool2d_with_indices_backward(gradient, x, *args, indices))
 
 
@@ -187,7 +187,7 @@ def test_a_scatter_follows_no_index_out_of_its_window(index):
     indices, x = torch.tensor([[[index, 4], [32, 36]]], device=DEVICE), torch.empty(1, 8, 8, device=DEVICE)
     with instrumented(preferring("scatter")) as plans, flagpool.enable():
         dx = torch.ops.aten.adaptive_max_pool2d_backward(torch.ones(1, 2, 2, device=DEVICE), x, indices)
-    assert specs(plans)[-1].kernel == "scatter"
+    assert specs(plans)[-1].traversal.name == "scatter"
     assert dx.flatten().tolist() == [float(cell in (4, 32, 36)) for cell in range(64)]
 
 
@@ -197,8 +197,11 @@ def test_gradients_are_shared_along_an_outer_axis(kernel, dilation):
     options = {"kernel_size": kernel, "stride": 1, "padding": (2, 0), "dilation": (dilation, 1)}
     wants = ("by_axes", "sharing", "channels")
     case = Case("max_pool2d", (1, 2, 21, 10), options, data="special", wants=wants, forms=("indices", "offsets"))
-    routed = [spec for spec in specs(check(case)) if spec.reduction == "max_grad" and spec.shared_axis >= 0]
-    assert {(spec.fields, spec.writes_winners) for spec in routed} >= {(2, kernel[1] > 1), (3, kernel[1] > 1)}
+    routed = [spec for spec in specs(check(case)) if spec.reduction.name == "max_grad" and spec.sharing.axis >= 0]
+    assert {(spec.winners.are_checked, spec.winners.are_written) for spec in routed} >= {
+        (False, kernel[1] > 1),
+        (True, kernel[1] > 1),
+    }
 
 
 @pytest.mark.parametrize("wants", [(), ("sharing",), ("loop",)], ids=str)

@@ -34,7 +34,7 @@ print(*(future.result().name for future in [request(kernel) for kernel in kernel
 assert all(entry in warnings.filters for entry in filters)
 for worker in compiler._workers._idle:  # as if they had timed out
     worker.kill(), worker.wait()
-for path in __import__("pathlib").Path({str(tmp_path)!r}).glob("*/gather.json"):
+for path in __import__("pathlib").Path({str(tmp_path)!r}).glob("*/kernel.json"):
     path.write_text("")
 print(type(request(kernels[0]).exception()).__name__, request(kernels[0], trusts_cache=False).result().name)
 print(request(kernels[0], build.Target("cuda", 35, 32)).exception())

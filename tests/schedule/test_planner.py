@@ -16,6 +16,11 @@ from flagpool._schedule import choose, single
 from flagpool._schedule.device import H100, Device
 from flagpool._schedule.plan import plan
 from flagpool._schedule.single import Candidate, Pass
+from flagpool._schedule.traversals.scatter import Scatter
+from flagpool._schedule.traversals.shared import Shared
+from flagpool._schedule.traversals.slide import Slide
+from flagpool._schedule.traversals.spread import Spread
+from flagpool._schedule.traversals.walk import Walk
 from flagpool._schedule.validate import IllegalSchedule
 from tests.cases import specs
 
@@ -92,12 +97,14 @@ def test_no_window_unrolls_without_bound_and_buffers_stay_small(device, count):
         for problem in problems_of(workload):
             made = plan(problem, device)
             for spec in specs([made]):
-                loads = math.prod(map(len, spec.loads.offsets))
-                terms = sum(len(group) for stage in spec.reduce_stages for group in stage.groups if len(group) > 1)
+                loads = math.prod(map(len, spec.memory.loads.offsets))
+                terms = sum(len(group) for stage in spec.block.stages for group in stage.groups if len(group) > 1)
                 assert loads <= 48, workload
                 assert terms <= 400, workload
                 assert loads * terms <= 25_000, workload  # compile time follows the product
-                assert spec.warps * device.warp_size <= min(max(spec.height * spec.width, 64), 1024), workload
+                assert spec.tile.warps * device.warp_size <= min(max(spec.tile.height * spec.tile.width, 64), 1024), (
+                    workload
+                )
             largest = max(problem.inputs, problem.outputs) * max(problem.itemsize(DST), 4)
             assert made.scratch_bytes <= 2 * largest + 2048, workload  # each buffer is rounded up
 
@@ -170,11 +177,11 @@ LOOPED = (PLAIN, ONE_CELL, ONE_CELL)
         (Schedule((PLAIN, PLAIN, AxisSchedule(8)), vector=8), "not aligned"),
         (Schedule((PLAIN, PLAIN, AxisSchedule(2)), vector=4), "start on a vector"),
         (Schedule((PLAIN, AxisSchedule(2, 2), PLAIN)), "tell their windows apart"),
-        (Schedule(LOOPED, walk_length=4), "takes no loop"),
-        (Schedule((PLAIN, AxisSchedule(4, 2), PLAIN), slides=True), "a cell in common"),
-        (Schedule(LOOPED, shared_axis=1, rows=16), "fit in a tile"),
-        (Schedule(LOOPED, kernel="scatter"), "a scatter routes"),
-        (Schedule(LOOPED, kernel="spread"), "a spread copies"),
+        (Schedule(LOOPED, traversal=Walk(4)), "takes no loop"),
+        (Schedule((PLAIN, AxisSchedule(4, 2), PLAIN), traversal=Slide()), "a cell in common"),
+        (Schedule(LOOPED, sharing=Shared(1), rows=16), "fit in a tile"),
+        (Schedule(LOOPED, traversal=Scatter()), "a scatter routes"),
+        (Schedule(LOOPED, traversal=Spread()), "a spread copies"),
     ],
 )
 def test_an_illegal_schedule_raises(schedule, fault):

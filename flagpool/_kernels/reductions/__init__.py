@@ -1,1 +1,1 @@
-"""How the cells of a window become a result. The kernels know a reduction by the functions of `dispatch` alone."""
+"""How the cells of a window become a result. Each reduction is a `code.Code`, and names no traversal."""

@@ -2,73 +2,28 @@
 
 import triton.language as tl
 
-from flagpool._kernels.indexing import device_function, fetch, static, window
-from flagpool._kernels.memory import from_later_rows, load
+from flagpool._kernels.entry import Tensors
+from flagpool._kernels.indexing import device_function, number, static, window
 from flagpool._kernels.ptx import reciprocal
+from flagpool._kernels.reductions.code import Code
 
 
 @device_function
-def sums(tensors: tl.tuple, origins: tl.tuple, limits: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
-    """For each position of the block, the sum of its window."""
-    items, _ = load(tensors, origins, limits, scalars, SPEC)
-    if SPEC.reduction == "weighted_sum":
-        weights = _counts(items[0], origins, scalars, static(SPEC.cells), True, SPEC)
-        weighted = []
-        for i in tl.static_range(len(items)):
-            weighted += [items[i] * weights[i]]
-        items = weighted
-    for stage in tl.static_range(len(SPEC.reduce_stages)):
-        items = _summed(items, static(SPEC.reduce_stages[stage]))
-    return items
+def _shares(cells: tl.tuple, origins: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """What each of some gradients adds to every cell of its window."""
+    weights, shares = _counts(cells[0], origins, scalars, static(SPEC.block.cells), True, SPEC), []
+    for i in tl.static_range(len(cells)):
+        shares += [cells[i] * weights[i]]
+    return shares
 
 
 @device_function
-def _summed(items: tl.tuple, STAGE: tl.constexpr) -> tl.tuple:
-    OLD: tl.constexpr = len(items)
-    for i in tl.static_range(len(STAGE.groups)):
-        total = items[STAGE.groups[i][0]] if len(STAGE.groups[i]) > 0 else tl.zeros_like(items[0])
-        for j in tl.static_range(1, len(STAGE.groups[i])):
-            total += items[STAGE.groups[i][j]]
-        items += [total]
-    return items[OLD:]
-
-
-@device_function
-def added(left: tl.tuple, right: tl.tuple) -> tl.tuple:
-    totals = []
-    for i in tl.static_range(len(left)):
-        totals += [left[i] + right[i]]
-    return totals
-
-
-@device_function
-def shared_sums(cells: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
-    """Sums each thread's cell with those of the next threads.
-
-    A thread keeps the sum of the `length` cells after its own. An exchange doubles that run, and adds one more cell if
-    the sender puts its own in. So the bits of `taps - 1`, from the top, give a run of that length.
-    """
-    taps, unit, bit = fetch(scalars, static(SPEC.sharing), SPEC.wide)
-    # All zero. Plain zeros would let Triton lay them out unlike the cells, and convert through shared memory each time.
-    runs, length = [tl.where(bit > 0, 0, cell) for cell in cells], taps * 0
-    while bit > 0:
-        is_set, sent = (taps - 1) & bit != 0, []
-        for i in tl.static_range(len(cells)):
-            sent += [tl.where(is_set, cells[i] + runs[i], runs[i])]
-        shift = length + is_set.to(length.dtype)
-        runs = added(runs, from_later_rows(sent, shift * unit, 1, SPEC))
-        length += shift
-        bit //= 2
-    return added(cells, runs)
-
-
-@device_function
-def means(totals: tl.tuple, positions: tl.tuple, dst: tl.tensor, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+def _means(totals: tl.tuple, tensors: Tensors, positions: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """Divides sums by their counts. A reciprocal alone would make the float32 mean of 41 ones 0.99999994."""
-    REFINED: tl.constexpr = dst.dtype.element_ty.primitive_bitwidth > 16
-    inverses = _counts(totals[0], positions, scalars, static(SPEC.block), True, SPEC)
+    REFINED: tl.constexpr = tensors.dst.dtype.element_ty.primitive_bitwidth > 16
+    inverses = _counts(totals[0], positions, scalars, static(SPEC.block.positions), True, SPEC)
     if REFINED:
-        divisors = _counts(totals[0], positions, scalars, static(SPEC.block), False, SPEC)
+        divisors = _counts(totals[0], positions, scalars, static(SPEC.block.positions), False, SPEC)
     results = []
     for i in tl.static_range(len(totals)):
         mean = totals[i] * inverses[i]
@@ -76,7 +31,7 @@ def means(totals: tl.tuple, positions: tl.tuple, dst: tl.tensor, scalars: tl.tup
             residual = tl.fma(-mean, tl.broadcast_to(divisors[i], mean.shape), totals[i])
             mean = tl.where(residual == residual, mean + residual * inverses[i], mean)  # an infinity leaves a NaN
         results += [mean]
-    return results
+    return results, ()
 
 
 @device_function
@@ -89,7 +44,7 @@ def _counts(
     SPEC: tl.constexpr,
 ) -> tl.tuple:
     """What each of some outputs of the forward is divided by, or the inverse of that."""
-    divisor = fetch(scalars, static(SPEC.totals), SPEC.wide)[1].to(like.dtype)
+    divisor = number(scalars, static(SPEC.reduction.divisor), SPEC.wide).to(like.dtype)
     points = [reciprocal(divisor, SPEC.ptx) if INVERSE else divisor]
     for a in tl.static_range(len(corner)):
         grown = []
@@ -107,3 +62,7 @@ def _counts(
                 grown += [points[i]] * len(OFFSETS.offsets[a])
         points = grown
     return points
+
+
+MEAN = Code(tl.add, tl.sum, project=_means)
+WEIGHTED_SUM = Code(tl.add, tl.sum, leaf=_shares)

@@ -7,32 +7,33 @@ of the two is a base that depends on the thread, plus an entry of a table in the
 
 import triton.language as tl
 
-from flagpool._kernels.indexing import device_function, fetch, spread_over, static
+from flagpool._kernels.indexing import device_function, fetch, spread_over, static, windows_of
 from flagpool._kernels.ptx import opaque
 
 
 @device_function
 def table(scalars: tl.tuple, OFFSETS: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
-    strides = fetch(scalars, static(SPEC.index_strides), SPEC.wide)
+    strides = fetch(scalars, static(SPEC.winners.index_strides), SPEC.wide)
     return spread_over(opaque(strides[0] * 0, SPEC.ptx), strides, OFFSETS)
 
 
 @device_function
 def forward_windows(scalars: tl.tuple, A: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
     """The stride of the forward's windows along an axis, and the start of its first one."""
-    values = fetch(scalars, static(SPEC.axes[A].windows), SPEC.wide)
-    return (values[4], values[4] - values[3]) if SPEC.reduction == "max_grad" else (values[1], values[2])
+    windows = windows_of(scalars, static(SPEC.axes[A].windows), SPEC.wide)
+    scale = windows.scale[0]
+    return (scale, scale - windows.last) if SPEC.winners.of_a_backward else (windows.step, windows.first)
 
 
 @device_function
 def input_base(cells: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tensor:
     """What a cell of the forward's input adds."""
-    strides = fetch(scalars, static(SPEC.index_strides), SPEC.wide)
+    strides = fetch(scalars, static(SPEC.winners.index_strides), SPEC.wide)
     base = strides[0] * 0
     for a in tl.static_range(len(cells)):
-        if SPEC.axes[a].winners == "index":
+        if SPEC.axes[a].adds_index:
             base += cells[a] * strides[a]
-        elif SPEC.axes[a].winners == "offset":
+        elif SPEC.axes[a].adds_offset:
             _, first = forward_windows(scalars, a, SPEC)
             base += (cells[a] - first) // SPEC.axes[a].offset_unit * strides[a]
     return base
@@ -41,10 +42,10 @@ def input_base(cells: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.ten
 @device_function
 def output_base(positions: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tensor:
     """What a window of the forward takes away."""
-    strides = fetch(scalars, static(SPEC.index_strides), SPEC.wide)
+    strides = fetch(scalars, static(SPEC.winners.index_strides), SPEC.wide)
     base = strides[0] * 0
     for a in tl.static_range(len(positions)):
-        if SPEC.axes[a].winners == "offset":
+        if SPEC.axes[a].adds_offset:
             step, _ = forward_windows(scalars, a, SPEC)
             base += positions[a] * step // SPEC.axes[a].offset_unit * strides[a]
     return base

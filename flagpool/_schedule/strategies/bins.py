@@ -1,13 +1,13 @@
 """Uneven adaptive windows, from a short menu: inputs of ever new sizes would otherwise need ever new kernels."""
 
-from flagpool._lowering.schedule import ONE_CELL, PLAIN, AxisSchedule, Schedule
+from flagpool._lowering.schedule import GATHER, ONE_CELL, PLAIN, AxisSchedule, Schedule
 from flagpool._problem.problem import Problem
 from flagpool._schedule.budget import MAX_PERIOD
 from flagpool._schedule.device import Device
 from flagpool._schedule.search import Pick
+from flagpool._schedule.traversals.walk import Walk
 
 _PLANES = 8  # that share the index arithmetic of a backward
-_WALK = 8
 
 
 def applies(problem: Problem, device: Device) -> bool:
@@ -28,8 +28,8 @@ def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Sc
         axes[-1] = AxisSchedule(1, 2, pick("row", (16, 4)))
         threads = max(threads, axes[first].lanes * axes[-1].lanes)
         return problem, Schedule(tuple(axes), rows=threads, warps=threads // device.warp_size)
-    walk_length = pick("walk", (_WALK, 0)) if len(problem.pooled) > 2 else 0
-    axes[first] = ONE_CELL if walk_length else axes[first]
-    tile = Schedule(tuple(axes), rows=threads, walk_length=walk_length)
+    way = pick("walk", (Walk(8), GATHER)) if len(problem.pooled) > 2 else GATHER
+    axes[first] = axes[first] if way == GATHER else ONE_CELL
+    tile = Schedule(tuple(axes), rows=threads, traversal=way)
     has_planes = first > 0 and problem.windows[0].size >= _PLANES
     return problem, tile._replace(plane_axis=0, planes=_PLANES) if has_planes else tile

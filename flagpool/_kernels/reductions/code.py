@@ -1,0 +1,138 @@
+"""What a traversal asks of a reduction. A `part` lists the fields of one partial result after those of another.
+
+A reduction whose partial result is one value says how two values combine, and the steps below do the rest.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton.language as tl
+
+from flagpool._kernels.entry import Tensors
+from flagpool._kernels.indexing import device_function, fetch, static
+from flagpool._kernels.memory import from_later_rows, load
+
+
+@device_function
+def _identity(value: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    """The fields of the partial result of no cells, from a tile of its value."""
+    return [value]
+
+
+@device_function
+def _leaf(cells: tl.tuple, origins: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """What is combined, from the cells that were loaded around some origins."""
+    return cells
+
+
+@device_function
+def _project(part: tl.tuple, tensors: Tensors, positions: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """What is stored for a block's complete results: their values, and their winners if any."""
+    return part, ()
+
+
+@device_function
+def _read(tensors: Tensors, origins: tl.tuple, limits: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """The partial results of the cells around some origins."""
+    items, _ = load(tensors, origins, limits, scalars, SPEC)
+    items = SPEC.code.leaf(items, origins, scalars, SPEC)
+    for stage in tl.static_range(len(SPEC.block.stages)):
+        items = _staged(items, static(SPEC.block.stages[stage]), SPEC)
+    return items
+
+
+@device_function
+def _staged(items: tl.tuple, STAGE: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
+    OLD: tl.constexpr = len(items)
+    COMBINE: tl.constexpr = SPEC.code.combine
+    for i in tl.static_range(len(STAGE.groups)):
+        if len(STAGE.groups[i]) > 0:
+            total = items[STAGE.groups[i][0]]
+        else:
+            total = tl.full(items[0].shape, SPEC.reduction.identity, items[0].dtype)
+        for j in tl.static_range(1, len(STAGE.groups[i])):
+            total = COMBINE(total, items[STAGE.groups[i][j]])
+        items += [total]
+    return items[OLD:]
+
+
+@device_function
+def _join(left: tl.tuple, right: tl.tuple, end: tl.tensor, IN_ORDER: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
+    """Two parts of the same windows as one. The left one holds no real cell if its `end` is negative."""
+    COMBINE: tl.constexpr = SPEC.code.combine
+    part = []
+    for i in tl.static_range(len(left)):
+        part += [COMBINE(left[i], right[i])]
+    return part
+
+
+@device_function
+def _extend(
+    part: tl.tuple,
+    end: tl.tensor,
+    tensors: Tensors,
+    positions: tl.tuple,
+    origins: tl.tuple,
+    limits: tl.tuple,
+    scalars: tl.tuple,
+    SPEC: tl.constexpr,
+) -> tl.tuple:
+    """Takes in the cells around some origins. Without a loop those are all, and `part` is void."""
+    more = SPEC.code.read(tensors, origins, limits, scalars, SPEC)
+    if SPEC.block.loops:
+        more = SPEC.code.join(part, more, end, SPEC.reduction.loops_in_order, SPEC)
+    return more
+
+
+@device_function
+def _across_lanes(part: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """Over the middle axis of [blocks, lanes, planes] tiles."""
+    return [SPEC.code.combine_along(tile, 1) for tile in part]
+
+
+@device_function
+def _complete(
+    cells: tl.tuple,
+    tensors: Tensors,
+    positions: tl.tuple,
+    origins: tl.tuple,
+    limits: tl.tuple,
+    scalars: tl.tuple,
+    SPEC: tl.constexpr,
+) -> tl.tuple:
+    """If threads share an axis, combines each thread's cell with those of the next threads.
+
+    A thread keeps the result of the `length` cells after its own. An exchange doubles that run, and adds one more cell
+    if the sender puts its own in. So the bits of `taps - 1`, from the top, give a run of that length.
+    """
+    if SPEC.sharing.axis >= 0:
+        COMBINE: tl.constexpr = SPEC.code.combine
+        taps, unit, bit = fetch(scalars, static(SPEC.sharing.numbers), SPEC.wide)
+        # All void. Triton would lay constants out unlike the cells, and convert through shared memory each time.
+        runs, length = [tl.where(bit > 0, SPEC.reduction.identity, cell) for cell in cells], taps * 0
+        while bit > 0:
+            is_set, sent = (taps - 1) & bit != 0, []
+            for i in tl.static_range(len(cells)):
+                sent += [tl.where(is_set, COMBINE(cells[i], runs[i]), runs[i])]
+            shift = length + is_set.to(length.dtype)
+            runs = _join(runs, from_later_rows(sent, shift * unit, 1, SPEC), taps, True, SPEC)
+            length += shift
+            bit //= 2
+        cells = _join(cells, runs, taps, True, SPEC)
+    return cells
+
+
+@dataclass(frozen=True)
+class Code:
+    combine: Any = None  # two values as one, as `tl.add` makes them
+    combine_along: Any = None  # the same along an axis of a tile, as `tl.sum`
+    identity: Any = _identity
+    leaf: Any = _leaf
+    project: Any = _project
+
+    # One with more to keep than a value has its own steps. No traversal calls one that it cannot take.
+    read: Any = _read
+    join: Any = _join
+    extend: Any = _extend
+    across_lanes: Any = _across_lanes
+    complete: Any = _complete

@@ -1,0 +1,11 @@
+"""Lowers the flag."""
+
+import triton.language as tl
+
+from flagpool._kernels.entry import Tensors
+from flagpool._kernels.indexing import device_function
+
+
+@device_function
+def program(tensors: Tensors, scalars: tl.tuple, SPEC: tl.constexpr) -> None:
+    tl.store(tensors.flag, 0)

@@ -1,0 +1,90 @@
+"""For windows that overlap along the outermost pooled axis, the depth."""
+
+import triton.language as tl
+
+from flagpool._kernels.entry import Tensors
+from flagpool._kernels.indexing import (
+    bounds,
+    device_function,
+    divide,
+    fetch,
+    locate,
+    number,
+    replaced,
+    static,
+    window,
+    windows_of,
+)
+from flagpool._kernels.traversals.gather import finish, first_block, void
+
+
+@device_function
+def program(tensors: Tensors, scalars: tl.tuple, SPEC: tl.constexpr) -> None:
+    """Each thread walks its block down a stretch of depths, and reads each depth once.
+
+    It keeps the partial results of the newest depth, of the newest two, and so on: a running sum would carry a NaN
+    beyond its own windows. Cells that are routed go the other way, to all the positions that are not yet complete.
+    """
+    WALK: tl.constexpr = SPEC.traversal
+    DEPTH: tl.constexpr = WALK.axis
+    threads = number(scalars, static(SPEC.tile.threads), SPEC.wide)
+    length = number(scalars, static(WALK.length), SPEC.wide)
+    stretches = fetch(scalars, static(SPEC.axes[DEPTH].block_count), SPEC.wide)
+    tile, stretch = divide(tl.program_id(0).to(threads.dtype), stretches)
+    first = first_block(tile, scalars, SPEC)
+    positions = locate(first, tl.arange(0, SPEC.tile.height), threads, scalars, SPEC.tile.width == 1, SPEC)
+    origins, limits = bounds(positions, threads * 0, scalars, SPEC)
+    source = windows_of(scalars, static(SPEC.axes[DEPTH].windows), SPEC.wide).source
+
+    TILES: tl.constexpr = SPEC.block.results * SPEC.reduction.fields
+    kept = void(tensors.src, SPEC) * static(1 if WALK.routes else WALK.taps)
+    position = stretch * length
+    end = tl.minimum(position + length, fetch(scalars, static(SPEC.memory.sizes), SPEC.wide)[DEPTH])
+    start, stop = _depths(position, scalars, SPEC)
+    depth = tl.maximum(start, 0)
+    # Were the loops nested the other way round, the compiler would copy all that is kept at every step.
+    while position < end:
+        cells = replaced(origins, DEPTH, depth)
+        if WALK.routes:
+            kept = kept[TILES:] + void(tensors.src, SPEC)[:TILES]
+            if depth < source:
+                oldest = replaced(positions, DEPTH, position + depth + 1 - stop)
+                kept = SPEC.code.extend(kept, depth, tensors, oldest, cells, limits, scalars, SPEC)
+        else:
+            newest = void(tensors.src, SPEC)
+            if depth < source:
+                newest = SPEC.code.read(tensors, cells, limits, scalars, SPEC)
+            older, again = kept[: len(kept) - TILES], newest * static(WALK.taps - 1)
+            kept = newest + SPEC.code.join(older, again, depth - 1, SPEC.reduction.in_order, SPEC)
+        depth += 1
+        while (stop <= depth) & (position < end):
+            part = kept[:TILES] if WALK.routes else _latest(kept, stop - start, WALK)
+            finish(part, tensors, first, position, replaced(positions, DEPTH, position), origins, limits, scalars, SPEC)
+            position += 1
+            start, stop = _depths(position, scalars, SPEC)
+
+
+@device_function
+def _depths(position: tl.tensor, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    if SPEC.traversal.has_whole_windows:
+        windows = windows_of(scalars, static(SPEC.axes[SPEC.traversal.axis].windows), SPEC.wide)
+        depths = position * windows.step + windows.first, position * windows.step + windows.last
+    else:
+        depths = window(position, scalars, static(SPEC.axes[SPEC.traversal.axis].windows), 1, SPEC.wide)
+    return depths
+
+
+@device_function
+def _latest(kept: tl.tuple, count: tl.tensor, WALK: tl.constexpr) -> tl.tuple:
+    """The partial results of the `count` newest depths."""
+    TILES: tl.constexpr = len(kept) // WALK.taps
+    part = []
+    for i in tl.static_range(TILES):
+        if WALK.has_whole_windows:
+            tile = kept[len(kept) - TILES + i]
+        else:
+            tile = tl.where(count > 0, kept[i], 0)
+            for age in tl.static_range(1, static(WALK.taps)):
+                tile = tl.where(count > age, kept[age * TILES + i], tile)
+        part += [tile]
+    return part

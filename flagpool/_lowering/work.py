@@ -1,0 +1,63 @@
+"""What a launch does, as the planner counts it."""
+
+from typing import NamedTuple
+
+
+class Effort(NamedTuple):
+    """What a traversal asks of one thread."""
+
+    reads: float  # of its footprint
+    waits: float  # for memory, one after the other
+    joins: float  # of two partial results, beyond those within a footprint
+    windows: float  # that it finds at run time
+    stores: int = 1  # of its block
+    steps: float = 0  # of a walk
+    exchanges: int = 0  # through shared memory
+    kept: int = 1  # partial results for each position, from one read to the next
+    most_kept: int = 1  # and at any moment
+    written_reads: int = 1  # how often the footprint stands in the kernel's code
+    written_joins: int = 0
+
+
+class Instructions(NamedTuple):
+    """A thread's work, by kind. As prices, they are the instructions that each kind takes."""
+
+    windows: float = 0  # finding a window at run time
+    iterations: float = 0
+    steps: float = 0  # of a walk
+    rows: float = 0  # the address of a row of loads or stores
+    accesses: float = 0
+    cells: float = 0  # widening one
+    sums: float = 0
+    maxima: float = 0
+    winners: float = 0  # keeping that of a maximum, or settling a tie by it
+    routings: float = 0
+    leftovers: float = 0  # handing on the rest of a winner
+    shuffles: float = 0
+    counts: float = 0  # a window's own divisor
+    recounts: float = 0  # the same for each result of a pack: Triton packs a lone cell before it divides
+
+
+class Work(NamedTuple):
+    programs: int
+    warps: int
+    warp_size: int
+    # Of the whole launch:
+    written_bytes: float
+    stored_sectors: float
+    scattered_sectors: float = 0  # those that a thread leaves part of, to write to other planes
+    abandoned_sectors: float = 0  # those that a program does not fill at once, so that L2 reads the rest from memory
+    read_bytes: float = 0
+    cached_bytes: float = 0  # the scratch among them that fits in L2
+    split_bytes: float = 0  # read or written, whose line another program finishes much later
+    refetched_sectors: float = 0  # those that another program has read too, for other channels
+    requests: float = 0  # to L2, one for each line that a load of channels touches
+    # Of one warp:
+    loaded_lines: float = 0  # looked up in L1
+    stored_lines: float = 0
+    shared_words: float = 0
+    waits: float = 0  # for memory, one after the other
+    barriers: float = 0
+    loaded_registers: float = 0
+    kept_registers: float = 0
+    instructions: Instructions = Instructions()
