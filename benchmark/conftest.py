@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from benchmark import peers, summary, timing, workloads
-from flagpool._ops.pools import describe
+from flagpool._ops.contract import describe
 from flagpool._runtime.build import NotCached, build
 from flagpool._runtime.hardware import hardware
 from flagpool._runtime.native import replay

@@ -10,7 +10,7 @@ import json
 
 from benchmark import workloads
 from flagpool._ops.calls import Declined
-from flagpool._ops.pools import describe
+from flagpool._ops.contract import describe
 from flagpool._schedule import choose
 from flagpool._schedule.device import H100
 from flagpool._schedule.plan import plan

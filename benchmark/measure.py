@@ -7,6 +7,7 @@ import torch
 
 import flagpool
 from benchmark import peers, timing
+from flagpool._runtime.runner import AS_FAST
 
 
 @functools.lru_cache(maxsize=1)  # the directions of a workload come one after the other
@@ -15,10 +16,12 @@ def _prepared(workload, replays):
     inputs = [workload.input() for _ in range(timing.copies(workload.bytes_moved()))]
     # Contiguous float32, because stock CUDA is wrong for some channels-last calls and rounds halves badly.
     x = inputs[0].float().contiguous().detach().requires_grad_()
-    y, result = workload.pool(x), workload.call("backward").grad_output
+    result = workload.call("backward").grad_output
     like = torch.empty_strided(result.shape, result.strides, dtype=result.dtype, device="cuda")
-    pairs = [(each, torch.randn_like(like).view(y.shape)) for each in inputs]
-    expected = {"backward": torch.autograd.grad(y, x, pairs[0][1].float().contiguous())[0]}
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        y = workload.pool(x)
+        pairs = [(each, torch.randn_like(like).view(y.shape)) for each in inputs]
+        expected = {"backward": torch.autograd.grad(y, x, pairs[0][1].float().contiguous())[0]}
     expected["forward"] = expected["no gradient"] = y.detach()
     return pairs, expected, timing.floor(workload.bytes_moved(), replays)
 
@@ -48,13 +51,18 @@ def measure(benchmark, config, workload, direction):
                 return timing.Replay([first, *others]) if others else alone
 
         flagpool.report(reset=True)
-        replay = captured(peers.ours, rounding)
+        with peers.ours(workload) as prepare:
+            prepare(*pairs[0], direction)()
+        *_, calls = report = flagpool.report().values()
+        assert len(report) == (2 if direction == "backward" and not workload.is_global else 1)
+        is_stocks = set(calls.handed_back) == {AS_FAST}
+        assert is_stocks or (calls.ran and not calls.handed_back)
+        replay = captured(peers.ours, 0.1 if is_stocks else rounding)
         assert replay, "flagpool's result is wrong"
-        ran = [bool(calls.ran and not calls.handed_back) for calls in flagpool.report().values()]
-        assert ran == [True] * (2 if direction == "backward" and not workload.is_global else 1)
         benchmark.pedantic(timing.CLOCK.advance, (replay,), rounds=replays, warmup_rounds=config.getoption("--warmup"))
         del replay
         row = {"flagpool": _us(benchmark.stats.stats.median), "floor": _us(floor)}
+        row |= {"handed back": True} if is_stocks else {}
 
         for name, implementation in {"aten": peers.aten, **peers.chosen(config, workload)}.items():
             try:

@@ -16,6 +16,15 @@ CHANNELS = [1, 1, 2, 3, 3, 4, 8, 16, 19, 24, 32, 48, 64, 96, 128, 256, 512, 1024
 KINDS = ["disjoint"] * 3 + ["overlapping"] * 4 + ["wide"] * 3 + ["adaptive"] * 4 + ["global"]
 
 
+def memory_order(layout, rank):
+    """Dimensions from outermost to innermost. `{"permute": p}` is a contiguous tensor permuted by p."""
+    if layout == "contiguous":
+        return list(range(rank))
+    if layout == "channels_last":
+        return [0, *range(2, rank), 1]
+    return sorted(range(rank), key=layout["permute"].__getitem__)
+
+
 def fixed_window(rng: random.Random, kind: str, sides: list[int], is_max: bool) -> tuple[dict, list[int], int]:
     rank = len(sides)
     if kind == "disjoint":

@@ -20,17 +20,21 @@ from typing import NamedTuple
 
 import torch
 
-from benchmark import summary, timing, workloads
+from benchmark import filters, summary, timing, workloads
 from flagpool._lowering.schedule import AxisSchedule, Schedule, Traversal
 from flagpool._lowering.tiling import Tiling
-from flagpool._ops.pools import describe
-from flagpool._problem.operands import SRC, SRC_WINNERS
+from flagpool._lowering.work import Work
+from flagpool._ops.contract import describe
+from flagpool._problem.operands import SRC, SRC_WINNERS, WEIGHTS
 from flagpool._runtime.build import build
 from flagpool._runtime.executable import Executable
 from flagpool._runtime.hardware import hardware
 from flagpool._schedule import choose, estimate, series, single
 from flagpool._schedule.device import Device
 from flagpool._schedule.plan import assembled
+from flagpool._schedule.traversals import factor
+
+_EMPTY_LAUNCH = Work(programs=1, warps=1, warp_size=32, written_bytes=0, stored_sectors=0)
 
 
 class Score(NamedTuple):
@@ -120,11 +124,13 @@ def _times(workload, direction, plans):
 
     x, call, forward = workload.input(), workload.call(direction), workload.call("forward")
     operands = [x]
+    weights = {WEIGHTS: torch.ones_like(workload.weight)} if isinstance(workload, filters.Filter) else {}  # they factor
     if direction == "backward":  # the winners must be genuine
         problem, device = _problem(workload, "forward"), hardware(x.device)[0]
-        operands = _listed(loaded(assembled(problem, choose.choose(problem, device).passes, device), forward)({SRC: x}))
+        plan = assembled(problem, choose.choose(problem, device).passes, device)
+        operands = _listed(loaded(plan, forward)({SRC: x} | weights))
     copies = [
-        dict(zip((SRC, SRC_WINNERS), map(torch.clone, operands), strict=False))
+        dict(zip((SRC, SRC_WINNERS), map(torch.clone, operands), strict=False)) | weights
         for _ in range(min(timing.copies(workload.bytes_moved()), 12))
     ]
     outs = [_listed(loaded(plans[0], call)(each)) for each in copies]
@@ -151,14 +157,16 @@ def _listed(results):
 def _restored(row, workload):
     """The problem, its device, and each timing whose passes today's planner still knows, with their work."""
     problem, device = _problem(workload, row["direction"]), Device(*row["device"])
-    parts = {problem, *(each for _, problems in series.every(problem, device) for each in problems)}
+    wholes = [problem, *([factor.factored(problem)] if factor.applies(problem) else [])]
+    parts = {*wholes, *(each for it in wholes for _, problems in series.every(it, device) for each in problems)}
     passes = [each for part in parts for candidate in single.every(part, device) for each in candidate.passes]
     problems = {digest(each): each for each in {each.problem for each in passes}}
     timings = []
     for us, strategy, listed in row["timings"]:
-        if all(key in problems for key, *_ in listed):
-            tilings = [Tiling(problems[key], _schedule(*fields)) for key, *fields in listed]
-            timings.append((us, strategy, listed, [estimate.count(tiling, device) for tiling in tilings]))
+        working = listed[1:-1] if strategy == "by_factors" else listed
+        if all(key in problems for key, *_ in working):
+            works = [estimate.count(Tiling(problems[key], _schedule(*fields)), device) for key, *fields in working]
+            timings.append((us, strategy, listed, works + [_EMPTY_LAUNCH] * (len(listed) - len(working))))
     return problem, device, timings
 
 

@@ -9,10 +9,11 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from benchmark import sweep
+from benchmark import filters, sweep
+from benchmark.sweep import memory_order
 from flagpool._ops.calls import Call
+from flagpool._ops.contract import backward_of, describe
 from flagpool._ops.operators import FAMILY_OF, Form, Operator, Options
-from flagpool._ops.pools import backward_of, describe
 from flagpool._torch.stock import outline
 
 HELD_OUT_SEED = 20261229  # the planner is tuned on other seeds; after tuning on this one, change it
@@ -106,22 +107,16 @@ class Workload:
         return [along_a_row] * (self.dims == 1) + values
 
 
-def memory_order(layout, rank):
-    """Dimensions from outermost to innermost. `{"permute": p}` is a contiguous tensor permuted by p."""
-    if layout == "contiguous":
-        return list(range(rank))
-    if layout == "channels_last":
-        return [0, *range(2, rank), 1]
-    return sorted(range(rank), key=layout["permute"].__getitem__)
-
-
 def load(level="comprehensive", dtypes=(), sets=("listed",)):
-    """Each set is `listed`, `field`, `sweep` (the held-out seed) or `sweep:SEED[:COUNT]`.
+    """Each set is `listed`, `field`, `sweep` (the held-out seed), `sweep:SEED[:COUNT]` or `filters[:SEED[:COUNT]]`.
 
     `comprehensive` adds a channels-last twin of each contiguous 2D or 3D workload with 16 channels or more.
     """
     workloads = []
     for name in sets:
+        if name.split(":")[0] == "filters":
+            workloads += filters.load(*map(int, name.split(":")[1:]))
+            continue
         for workload in (Workload(**row, set=name.split(":")[0]) for row in _rows(name)):
             workloads.append(workload)
             is_batch = workload.dims > 1 and len(workload.shape) == workload.dims + 2
@@ -135,10 +130,10 @@ def load(level="comprehensive", dtypes=(), sets=("listed",)):
 
 def named(name):
     """A workload of any set."""
-    sets = ["listed", "field"]
-    if name.startswith("sweep-"):
-        _, seed, number = name.split("-")
-        sets = [f"sweep:{seed}:{int(number) + 1}"]
+    sets = ["listed", "field", "filters"]
+    if name.startswith(("sweep-", "filters-")):
+        kind, seed, number = name.split("-")
+        sets = [f"{kind}:{seed}:{int(number) + 1}"]
     found = [workload for workload in load(sets=sets) if workload.name == name]
     if not found:
         raise ValueError(f"there is no workload named {name!r}")
@@ -150,7 +145,9 @@ def _rows(name):
         return json.loads(Path(__file__).with_name("workloads.json" if name == "listed" else "field.json").read_text())
     kind, *numbers = name.split(":")
     if kind != "sweep" or len(numbers) > 2:
-        raise ValueError(f"unknown set {name!r}; the sets are listed, field, sweep and sweep:SEED[:COUNT]")
+        raise ValueError(
+            f"unknown set {name!r}; the sets are listed, field, sweep[:SEED[:COUNT]] and filters[:SEED[:COUNT]]"
+        )
     return sweep.rows(*map(int, numbers), *(HELD_OUT_SEED, 300)[len(numbers) :])
 
 

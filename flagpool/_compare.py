@@ -15,9 +15,9 @@ from torch import Tensor
 from flagpool import _environment, _internals
 from flagpool._autostart import is_set
 from flagpool._ops.calls import INVALID, Call, Declined
+from flagpool._ops.contract import describe
 from flagpool._ops.layouts import Layout, layout_name
 from flagpool._ops.operators import FAMILIES, Form, Options
-from flagpool._ops.pools import describe
 from flagpool._problem.strides import dense_strides, suggests_channels_last
 from flagpool._report import table
 from flagpool._runtime.binaries import BINARIES

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import flagpool
-from benchmark.workloads import memory_order
+from benchmark.sweep import memory_order
 from flagpool import _environment
 from flagpool._lowering import lower
 from flagpool._ops.operators import OPERATORS

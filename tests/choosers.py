@@ -8,6 +8,7 @@ from flagpool._schedule import series, single
 from flagpool._schedule.budget import spent
 from flagpool._schedule.device import H100
 from flagpool._schedule.single import Candidate, Pass
+from flagpool._schedule.traversals import factor
 from flagpool._schedule.traversals.shared import Shared
 from flagpool._schedule.traversals.slide import Slide
 from flagpool._schedule.traversals.walk import Walk
@@ -32,6 +33,8 @@ def features(each):
         "channels": schedule.neighbours,
         "transposition": schedule.neighbours and problem.axes[schedule.plane_axis].strides.dst != 1,
         "counts": any(axis.counts for axis in problem.axes),
+        "found taps": any(f.taps and not f.step for f in t.footprints),
+        "chunks": any(f.taps and f.span and len(f.windows) > 1 for f in t.footprints),
         "disorder": not problem.in_order,
         "rotation": problem.rotation,
         "handed-on winners": all(problem.operands[2:4]),
@@ -48,6 +51,9 @@ def preferring(*wanted):
 
     def chooser(problem, device):
         device = device if device.warp_size <= 64 else H100  # the interpreter runs what a GPU would
+        if "by_factors" in wanted and factor.applies(problem):
+            direct = min(single.every(problem, device), key=merit)
+            return factor.around(problem, chooser(factor.factored(problem), device), direct, device)
         found = list(single.every(problem, device))
         for name, problems in series.every(problem, device):
             if name in wanted:
@@ -63,6 +69,9 @@ def drawing(seed):
     def chooser(problem, device):
         device = device if device.warp_size <= 64 else H100  # the interpreter runs what a GPU would
         rng = random.Random(seed)
+        if factor.applies(problem) and rng.random() < 0.6:
+            passes = drawing(seed + 1)(factor.factored(problem), device)
+            return factor.around(problem, passes, _drawn(rng, problem, device), device)
         offered = list(series.every(problem, device))
         name, problems = rng.choice(offered) if offered and rng.random() < 0.4 else ("drawn", [problem])
         return series.joined(name, [_drawn(random.Random(rng.random()), each, device) for each in problems])

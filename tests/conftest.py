@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import flagpool
+from flagpool._ops import stock
 from tests import cases, routes
 
 
@@ -10,6 +11,8 @@ def _clean_slate(request, monkeypatch):
     torch.manual_seed(0)
     flagpool.report(reset=True)
     monkeypatch.setattr(cases, "REFERENCE", request.config.getoption("--ref"))
+    if not request.node.get_closest_marker("own_choices"):
+        monkeypatch.setattr(stock, "is_clearly_slower", lambda *_: True)
     yield
     left_on = flagpool.is_enabled()
     flagpool.disable()

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import flagpool
-from benchmark.workloads import memory_order
+from benchmark.sweep import memory_order
 from tests.cases import assert_ran, assert_rounded_once, both_ways, instrumented
 
 

@@ -11,10 +11,11 @@ from collections import defaultdict
 import torch
 
 import flagpool
-from benchmark.workloads import memory_order
+from benchmark.sweep import memory_order
 from flagpool._runtime.build import Target, build
 from tests.cases import Case, both_ways, instrumented, planning_only
 from tests.choosers import features, preferring
+from tests.filters import CONVOLUTIONS, Filter
 
 CL = "channels_last"
 
@@ -83,6 +84,31 @@ CASES = {
     "passes of max by chunk": case("max_pool1d", (1, 2, 1100), {"kernel_size": 1100}, "by_chunks", forms=ALL),
 }
 
+
+def filtering(shape, kernel, wants, weights="separable", **fields):
+    options = {name: fields.pop(name) for name in ("stride", "padding", "dilation") if name in fields}
+    return Filter(shape, kernel, options, weights, special=True, wants=tuple(wants.split(", ")), **fields)
+
+
+FILTERS = {
+    "tiny": filtering(
+        (2, 2, 5, 6), (2, 3), "tiny, found taps", "random", stride=2, padding=2, dilation=(3, 1), bias=True
+    ),
+    "rows": filtering(
+        (1, 2, 6, 16), (3, 3), "unrolled, row vectors, vector stores", "random", padding=1, dtype="float16"
+    ),
+    "strided rows": filtering((1, 2, 7, 16), (3, 4), "unrolled", "random", stride=2, padding=1, multiplier=2),
+    "long rows": filtering((1, 2, 64), (37,), "chunks, row vectors", padding=18),
+    "looped": filtering((1, 1, 5, 12, 7), (3, 5, 4), "loop", "random", padding=2, dtype="float64"),
+    "channels": filtering(
+        (1, 24, 5, 6), (3, 3), "channels", "random", padding=1, layout=CL, bias=True, dtype="bfloat16"
+    ),
+    "factors": filtering((1, 2, 9, 12), (3, 5), "by_factors, unrolled", padding=2, bias=True),
+    "factors, walked": filtering((1, 2, 13, 16), (5, 5), "by_factors, walk, row vectors", padding=2),
+    "factors, strided": filtering((1, 1, 12, 11), (4, 4), "by_factors, walk", "box", stride=2, weight_layout="shared"),
+    "factors in passes": filtering((1, 2, 6, 7, 8), (3, 4, 5), "by_factors, by_axes", padding=1, bias=True, layout=CL),
+}
+
 _COMMON = ("tiny", "unrolled", "loop", "row vectors", "vector stores", "repeats", "channels", "sharing")
 EVERY_FEATURE = {
     *((reduction, name) for reduction in ("mean", "weighted_sum", "max", "max_grad") for name in _COMMON),
@@ -118,6 +144,10 @@ def kernels():
     wide = ("walked rows", "max shared", "max of uneven rows", "passes of max, out of order")
     plans = [plan for case in CASES.values() for plan in plans_of(case)]
     plans += [plan for name in wide for plan in plans_of(CASES[name], wide=True)]
+    for each in FILTERS.values():
+        with planning_only(each.chooser) as filtered, flagpool.enable():
+            each.both_ways(*each.placed(*each.tensors(), device="cpu"))
+        plans += filtered
     with planning_only(preferring("by_axes", "sharing", "lanes")) as masks:
         for dtype in (torch.bool, torch.int64):
             flagpool.functional.max_pool2d(torch.zeros(1, 1, 9, 9, dtype=dtype), 7, 1, 3)
@@ -149,7 +179,7 @@ def compile_all(name, step=1):
         assert "16x2" not in ptx.replace("f16x2", ""), "ptxas can get packed integers wrong"
         assert "0xffffffffffffff80;" not in ptx, "Triton packs a negative `other` wrongly"
         assert not shifts_that_ptxas_mixes_up(ptx)
-        assert not ptx or kernel.spec.traversal.name == "fill" or "pmevent" in ptx, (
+        assert not ptx or kernel.spec.traversal.name in ("fill", "factor") or "pmevent" in ptx, (
             "ptxas would take the loads one by one"
         )
         if kernel.spec.sharing.axis >= 0 and kernel.spec.reduction.name == "mean" and not kernel.spec.tile.transposes:
@@ -162,6 +192,10 @@ def run_all():
         for wide in (False, True):
             with instrumented(each.chooser, wide, guarded=False):
                 run(each, "cuda")
+    for each in FILTERS.values():
+        for wide in (False, True):
+            with instrumented(each.chooser, wide, guarded=False), flagpool.enable(include=CONVOLUTIONS):
+                each.both_ways(*(t if t is None else t.cuda() for t in each.tensors()))
     torch.cuda.synchronize()
     print(flagpool.report())
 

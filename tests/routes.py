@@ -16,6 +16,7 @@ from flagpool._problem.operands import ROLES
 from flagpool._runtime.interpreter import interpret
 from flagpool._runtime.native import library, replay
 from flagpool._runtime.runner import RUNTIME
+from flagpool._torch import switch
 from flagpool._torch.custom_ops import DEFINED, custom_name
 from flagpool._torch.registration import REGISTRY
 from tests.cases import DEVICE
@@ -49,6 +50,7 @@ def unregister():
     """Leaves the dispatcher as it was before the first `enable()`."""
     flagpool.disable()
     RUNTIME.ledger.clear()
+    switch._selection.cache_clear()
     for group in REGISTRY.groups.values():
         for override in group.overrides:
             override.remove()

@@ -155,7 +155,7 @@ def test_run_names_an_unknown_function(folder, capsys, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     with pytest.raises(SystemExit):
         main(["run", "--exclude", "avgpool", str(folder / "program.py")])
-    assert "unknown pooling functions ['avgpool']" in capsys.readouterr().err
+    assert "unknown functions ['avgpool']" in capsys.readouterr().err
 
 
 def test_run_names_a_missing_script():

@@ -42,6 +42,8 @@ _keys_of, _keys_after = _private("_C._dispatch_keys"), _private("_C._dispatch_ke
 _included, _excluded = _private("_C._dispatch_tls_local_include_set"), _private("_C._dispatch_tls_local_exclude_set")
 _force_keys = _private("_C._ForceDispatchKeyGuard")
 _push_mode, _pop_mode = _private("_C._push_on_torch_dispatch_stack"), _private("_C._pop_torch_dispatch_stack")
+_convolution_backend = _private("_C._select_conv_backend")
+_backend_format = _private("_C._conv_determine_backend_memory_format")
 _python_registrations = _private("library._impls")
 _set_frame_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy")
 _FrameStrategy = _private("_C._dynamo.eval_frame._FrameExecStrategy")
@@ -91,6 +93,12 @@ def is_called_by_the_engine() -> bool:
     """Whether autograd itself called the function that asks, with no Python code in between."""
     caller = sys._getframe(1).f_back
     return caller is None or caller.f_code.co_name == "_engine_run_backward"
+
+
+def convolution_format(image: Tensor, weight: Tensor, window: list[Any], groups: int) -> Any:
+    """The memory format of the result that PyTorch's own kernel would give, for a stride, padding and dilation."""
+    backend = _convolution_backend(image, weight, None, *window, False, [0] * (weight.dim() - 2), groups)
+    return _backend_format(image, weight, backend)
 
 
 def forget_dispatch(op: Any) -> None:

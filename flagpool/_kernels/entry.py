@@ -13,6 +13,8 @@ class Tensors(NamedTuple):
     dst: tl.tensor
     src_winners: tl.tensor
     dst_winners: tl.tensor
+    weights: tl.tensor
+    bias: tl.tensor
     flag: tl.tensor
 
 
@@ -22,9 +24,17 @@ def kernel(
     dst: tl.tensor,
     src_winners: tl.tensor,
     dst_winners: tl.tensor,
+    weights: tl.tensor,
+    bias: tl.tensor,
     flag: tl.tensor,
     scalars: tl.tuple,
     SPEC: tl.constexpr,
 ) -> None:
     used = scalars[: SPEC.scalars]  # each would lengthen the compile of every function that it is passed to
-    SPEC.way.program(Tensors(src, dst, src_winners, dst_winners, flag), used, SPEC)
+    tensors = Tensors(src, dst, src_winners, dst_winners, weights, bias, flag)
+    if SPEC.flag.words == 0:
+        SPEC.way.program(tensors, used, SPEC)
+    else:
+        raised = tl.load(flag) if SPEC.flag.words == 1 else tl.max(tl.load(flag + tl.arange(0, SPEC.flag.words)))
+        if (raised != 0) == SPEC.flag.needs_it_raised:
+            SPEC.way.program(tensors, used, SPEC)

@@ -46,7 +46,7 @@ def _vectors(
 def _cells(vectors: tl.tuple, WINNERS: tl.constexpr, index: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     cells = []
     for i in tl.static_range(len(vectors)):
-        vector = as_index(vectors[i], index) if WINNERS else _widened(vectors[i])
+        vector = as_index(vectors[i], index) if WINNERS else widened(vectors[i])
         if vector.dtype.is_int():
             vector = opaque(vector, SPEC.ptx)
         cells += _split(vector, vector.shape[2]) if len(vector.shape) > 2 else [vector]
@@ -88,14 +88,14 @@ def _load_vector(
         pointer, mask = pointer[:, :, None] + tl.arange(0, WIDTH) * stride, mask[:, :, None]
     if pointer.dtype.element_ty.is_int_signed() and pointer.dtype.element_ty.primitive_bitwidth < 32:
         # Triton packs a negative `other` into a word with its sign spread over the neighbours, which then read as -1.
-        vector = tl.where(mask, _widened(tl.load(pointer, mask=mask, other=0)), OUTSIDE)
+        vector = tl.where(mask, widened(tl.load(pointer, mask=mask, other=0)), OUTSIDE)
     else:
         vector = tl.load(pointer, mask=mask, other=OUTSIDE)
     return vector
 
 
 @device_function
-def _widened(cells: tl.tensor) -> tl.tensor:
+def widened(cells: tl.tensor) -> tl.tensor:
     """In the type that they are summed or compared in."""
     if cells.dtype.primitive_bitwidth < 32:
         cells = cells.to(tl.float32 if cells.dtype.is_floating() else tl.int32)

@@ -34,6 +34,7 @@ class Stage:
     axis: int
     groups: Table  # for each new item, those that it combines, in scan order; the new are numbered after the old
     ends: tuple[int, ...] = ()  # for each item, the offset of its last cell; kept only where padding can tie
+    taps: Table = ()  # of a filter: for each item of each group, which of the thread's weights it takes
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ class StrideRefs:
     dst: ArgRefs
     src_winners: ArgRefs
     dst_winners: ArgRefs
+    weights: ArgRefs
+    bias: ArgRefs
 
 
 @dataclass(frozen=True)
@@ -135,6 +138,31 @@ class WinnersSpec:
 
 
 @dataclass(frozen=True)
+class TapsSpec:
+    taps: int  # whose weights a thread holds at once; 0 for an untouched axis
+    are_found: bool  # from the thread's origin, at run time
+    dilation: int
+    numbers: ArgRefs  # the taps of a whole window, and what the axis adds to the offset of the first
+
+
+@dataclass(frozen=True)
+class FilterSpec:
+    axes: tuple[TapsSpec, ...] = ()
+    may_lack: tuple[bool, ...] = ()  # for each weight that a thread holds: whether it can lie beyond the window
+    skips_cells: bool = False  # those outside the source
+    cells: Offsets = Offsets()
+    has_bias: bool = False
+
+
+@dataclass(frozen=True)
+class FlagSpec:
+    """The kernel does nothing unless the flag is as it needs it."""
+
+    words: int = 0  # 0 if it always runs
+    needs_it_raised: bool = False
+
+
+@dataclass(frozen=True)
 class TraversalSpec:
     """A traversal that needs more has a subclass, beside its rules in the planner."""
 
@@ -153,6 +181,8 @@ class KernelSpec:
     sharing: SharingSpec
     reduction: ReductionSpec
     winners: WinnersSpec
+    filter: FilterSpec
+    flag: FlagSpec
     tile: TileSpec
     axes: tuple[AxisSpec, ...]
     block: BlockSpec

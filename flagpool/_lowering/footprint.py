@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flagpool._kernels.spec import Stage, Table
 from flagpool._lowering.schedule import AxisSchedule
@@ -24,9 +24,15 @@ class Footprint(NamedTuple):
     stages: tuple[Table, ...]  # the same windows, with the work that they have in common done once
     members: int  # the cells of all the windows
     combines: int  # the operations of the stages
+    taps: Table = ()  # of a filter: for each cell of each window, its tap among those of one iteration
 
 
-def footprint(windows: Windows, schedule: AxisSchedule, vector: int) -> Footprint:
+def footprint(windows: Windows, schedule: AxisSchedule, vector: int, has_weights: bool = False) -> Footprint:
+    if has_weights and schedule.block % windows.scale == 0:
+        return _tapped(windows[2:], schedule, vector)
+    if has_weights:
+        f = _looped(schedule, vector, windows.gap)
+        return f._replace(taps=f.windows, stages=(f.windows,), combines=f.members)
     if schedule.taps:
         return _looped(schedule, vector, windows.gap)
     return _unrolled(windows[2:], schedule.block, vector)
@@ -54,6 +60,25 @@ def _unrolled(pattern: tuple[int, ...], block: int, vector: int) -> Footprint:
         spans = [
             [c for c in span if (p + w.last - (c + 1) * w.scale) % w.dilation == 0] for p, span in enumerate(spans)
         ]
+    return _footprint(block * w.step // w.scale, 0, *_loads_for(spans, vector))
+
+
+@functools.lru_cache(maxsize=1024)
+def _tapped(pattern: tuple[int, ...], schedule: AxisSchedule, vector: int) -> Footprint:
+    """Each iteration takes the next so many taps of every window in the block, which all meet them in one pattern."""
+    w = Windows(0, 0, *pattern)
+    reaches = [
+        {tap: p * w.step + w.first - w.scale + 1 + tap * w.dilation for tap in range(schedule.taps or w.side)}
+        for p in range(schedule.block)
+    ]
+    met = [{tap: reach // w.scale for tap, reach in each.items() if reach % w.scale == 0} for each in reaches]
+    loads, widths, cells, windows = _loads_for([list(each.values()) for each in met], vector)
+    step, span, members = schedule.block * w.step // w.scale, schedule.taps * w.dilation // w.scale, sum(map(len, met))
+    return Footprint(step, span, loads, widths, cells, windows, (windows,), members, members, tuple(map(tuple, met)))
+
+
+def _loads_for(spans: Sequence[Sequence[int]], vector: int) -> tuple[Any, ...]:
+    """The loads that bring these cells, their widths, all the cells that they bring, and the spans among those."""
     loads, widths = [], []
     for _, group in itertools.groupby(sorted({c for span in spans for c in span}), key=lambda cell: cell // vector):
         inside = list(group)
@@ -62,7 +87,7 @@ def _unrolled(pattern: tuple[int, ...], block: int, vector: int) -> Footprint:
         widths.append(width)
     cells = tuple(load + i for load, width in zip(loads, widths, strict=True) for i in range(width))
     windows = tuple(tuple(map(cells.index, span)) for span in spans)
-    return _footprint(block * w.step // w.scale, 0, tuple(loads), tuple(widths), cells, windows)
+    return tuple(loads), tuple(widths), cells, windows
 
 
 def _footprint(
@@ -98,21 +123,29 @@ def _scanned(windows: Table, cells: int, most: int) -> tuple[Table, Table]:
     return tuple(scans), tuple(tuple(halves[half] for half in (w[: cuts[w]], w[cuts[w] :]) if half) for w in windows)
 
 
-def routing_stage(axes: Sequence[Footprint]) -> Stage:
-    """For each position of a block, all the cells of its window."""
-    strides = dense_strides([len(f.cells) for f in axes])
-    return Stage(
-        0,
-        tuple(
-            tuple(sum(map(math.prod, zip(cell, strides, strict=True))) for cell in itertools.product(*windows))
-            for windows in itertools.product(*(f.windows for f in axes))
-        ),
+@functools.lru_cache(maxsize=256)
+def whole_stage(axes: tuple[Footprint, ...], taps: tuple[int, ...]) -> Stage:
+    """For each position of a block, all the cells of its window. With `taps`, also their weights, row-major."""
+    groups = _product([f.windows for f in axes], [len(f.cells) for f in axes])
+    if not any(taps):
+        return Stage(0, groups)
+    return Stage(0, groups, taps=_product([f.taps or ((0,),) * len(f.windows) for f in axes], taps))
+
+
+def _product(tables: Sequence[Table], sizes: Sequence[int]) -> Table:
+    strides = dense_strides(sizes)
+    return tuple(
+        tuple(sum(map(math.prod, zip(member, strides, strict=True))) for member in itertools.product(*rows))
+        for rows in itertools.product(*tables)
     )
 
 
 @functools.lru_cache(maxsize=256)
-def reduce_stages(axes: tuple[Footprint, ...], marks_padding: bool) -> tuple[Stage, ...]:
-    """Turns a thread's cells into its results an axis at a time, innermost first. Items are numbered row-major."""
+def reduce_stages(axes: tuple[Footprint, ...], taps: tuple[int, ...], marks_padding: bool) -> tuple[Stage, ...]:
+    """Turns a thread's cells into its results an axis at a time, innermost first. Items are numbered row-major.
+
+    A thread holds so many `taps` along each axis, and numbers their weights one axis after the other.
+    """
     shape, stages = [len(f.cells) for f in axes], []
     for a in reversed(range(len(axes))):
         ends = list(axes[a].cells)
@@ -120,7 +153,7 @@ def reduce_stages(axes: tuple[Footprint, ...], marks_padding: bool) -> tuple[Sta
             old, outer, inner = shape[a], math.prod(shape[:a]), math.prod(shape[a + 1 :])
             for group in groups:
                 ends.append(ends[group[-1]] if group else 0)
-            if groups != tuple((i,) for i in range(old)):
+            if axes[a].taps or groups != tuple((i,) for i in range(old)):
                 lines = [_line(old, len(groups), outer, inner, o, i) for o in range(outer) for i in range(inner)]
                 table = tuple(
                     tuple(line[member] for member in group)
@@ -130,7 +163,9 @@ def reduce_stages(axes: tuple[Footprint, ...], marks_padding: bool) -> tuple[Sta
                 )
                 marks = dict(pair for line in lines for pair in zip(line, ends, strict=True))
                 has_padding = marks_padding and min(ends) < 0
-                stages.append(Stage(a, table, tuple(min(marks[i], 0) for i in range(len(marks)) if has_padding)))
+                weights = [tuple(sum(taps[:a]) + tap for tap in each) for each in axes[a].taps for _ in range(inner)]
+                marked = tuple(min(marks[i], 0) for i in range(len(marks)) if has_padding)
+                stages.append(Stage(a, table, marked, tuple(weights) * outer))
             shape[a], ends = len(groups), ends[old:]
     return tuple(stages)
 

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from flagpool._kernels import spec
 from flagpool._kernels.spec import ArgRefs, Offsets
-from flagpool._lowering.footprint import reduce_stages, routing_stage
+from flagpool._lowering.filters import filter_spec
+from flagpool._lowering.footprint import reduce_stages, whole_stage
 from flagpool._lowering.scalars import COMPILED_IN, INT32_LIMIT, PASSED, ScalarArgs
 from flagpool._lowering.schedule import PLAIN
 from flagpool._lowering.tiling import Tiling
 from flagpool._lowering.winners import index_stride, winners_spec
-from flagpool._problem.operands import FLAG, I64, ROLES, SRC, SRC_WINNERS
+from flagpool._problem.operands import FLAG, FLAG_WORDS, I64, ROLES, SRC, SRC_WINNERS
 from flagpool._problem.problem import Problem, Strides, extent
 from flagpool._problem.windows import ceil_div
 
@@ -47,8 +48,8 @@ def lowered(t: Tiling) -> Launch:
 
 
 def _pointer(problem: Problem, role: int) -> Pointer:
-    kind, aligned, _ = problem.operand(role)
-    reach = 1 + sum([(extent(role, axis) - 1) * axis.strides[role] for axis in problem.axes if role != FLAG])
+    kind, aligned, *_ = problem.operand(role)
+    reach = 1 + sum([(extent(role, axis) - 1) * abs(axis.strides[role]) for axis in problem.axes if role != FLAG])
     return Pointer(kind.name, aligned, reach * kind.size < INT32_LIMIT)
 
 
@@ -66,8 +67,11 @@ def needs_64_bits(t: Tiling) -> bool:
             cells += f.span * t.iterations[a] + schedule.vector + along.taps
         for w in filter(None, (axis.windows, axis.counts)):
             largest += [cells, (positions + len(f.cells)) * w.step + w.last - w.first, w.source, w.scale]
-        extents = zip(offsets, Strides(cells, positions, cells, positions), axis.strides, strict=True)
-        offsets = [total + extent * stride for total, extent, stride in extents]
+        weights = axis.windows.side + along.taps if a in problem.pooled else positions
+        extents = zip(
+            offsets, Strides(cells, positions, cells, positions, weights, positions), axis.strides, strict=True
+        )
+        offsets = [total + extent * abs(stride) for total, extent, stride in extents]
         winner += max(cells * axis.windows.scale * axis.relative, cells, positions) * axis.index_stride
     earlier = problem.operands[SRC_WINNERS]
     has_huge_winners = earlier is not None and earlier.scratch and earlier.type == I64
@@ -86,15 +90,19 @@ class _Lowering:
 
     def kernel(self) -> spec.KernelSpec:
         t, scalars, sharing = self.tiling, self.scalars, self.schedule.sharing
+        checked, filters = self._checked_loads(), self.problem.reduction.filters
+        words = FLAG_WORDS if filters else 1
         return spec.KernelSpec(
             traversal=self.schedule.traversal.spec(t, scalars),
             sharing=sharing.spec(t, scalars) if sharing else spec.SharingSpec(),
             reduction=self._reduction(),
             winners=winners_spec(t, scalars),
+            filter=filter_spec(t, scalars, checked) if filters else spec.FilterSpec(),
+            flag=spec.FlagSpec(words * (t.needs_the_flag_down or t.needs_the_flag_raised), t.needs_the_flag_raised),
             tile=self._tile(),
             axes=tuple(map(self._axis, t.axes)),
             block=self._block(),
-            memory=self._memory(),
+            memory=self._memory(checked),
             scalars=len(scalars),
             wide=scalars.wide,
         )
@@ -154,10 +162,12 @@ class _Lowering:
 
     def _block(self) -> spec.BlockSpec:
         t, footprints = self.tiling, tuple(self.tiling.footprints)
-        routes = self.problem.reduction.routes
+        taps, is_separable = tuple(t.taps), self.problem.reduction.is_separable
         return spec.BlockSpec(
             cells=Offsets(tuple([f.cells for f in footprints])),
-            stages=(routing_stage(footprints),) if routes else reduce_stages(footprints, t.keeps_winners),
+            stages=reduce_stages(footprints, taps, t.keeps_winners)
+            if is_separable
+            else (whole_stage(footprints, taps),),
             reads=math.prod([len(f.windows) for f in footprints]),
             results=t.results,
             positions=Offsets(tuple([tuple(range(along.block)) for along in self.schedule.axes])),
@@ -165,10 +175,10 @@ class _Lowering:
             iterations=self.scalars.passed(math.prod(t.iterations)),
         )
 
-    def _memory(self) -> spec.MemorySpec:
+    def _memory(self, checked: tuple[bool, ...]) -> spec.MemorySpec:
         t = self.tiling
         return spec.MemorySpec(
-            loads=Offsets(tuple([f.loads for f in t.footprints]), self._checked_loads()),
+            loads=Offsets(tuple([f.loads for f in t.footprints]), checked),
             vector=self.schedule.vector,
             widths=t.footprints[-1].widths,
             fences=t.effort.written_reads == 1,
@@ -195,6 +205,8 @@ class _Lowering:
         if not problem.operands[role]:
             return ArgRefs()
         is_written = role in problem.written
+        if not is_written and role not in problem.read:  # weights are loaded one by one
+            return self.scalars.strides([problem.stride(role, axis) for axis in problem.axes], [PASSED] * len(t.axes))
         along_row = min(problem.vector(role, t.last), t.store if is_written else self.schedule.vector)
         unit = max(along_row, t.plane_vector(role))
         units = [max(unit, t.pack) if is_written and a < t.packed_from else unit for a in t.axes]

@@ -43,7 +43,7 @@ class ScalarArgs:
 
     def strides(self, strides: Iterable[int], units: Iterable[int]) -> ArgRefs:
         pairs = zip(strides, units, strict=True)
-        return self.refs((stride, unit if stride > 1 else COMPILED_IN) for stride, unit in pairs)
+        return self.refs((stride, unit if abs(stride) > 1 else COMPILED_IN) for stride, unit in pairs)
 
     def divisor(self, value: int | None) -> ArgRefs:
         """None stands for a divisor that the kernel has no use for."""

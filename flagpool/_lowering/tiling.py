@@ -8,6 +8,7 @@ from flagpool._lowering.schedule import Schedule
 from flagpool._lowering.work import Effort
 from flagpool._problem.operands import DST, DST_WINNERS, FLAG, VECTOR_BYTES
 from flagpool._problem.problem import Problem
+from flagpool._problem.reductions import FACTORED
 from flagpool._problem.windows import ceil_div
 
 _SECTOR_ELEMENTS = 16  # in half precision
@@ -23,10 +24,19 @@ class Tiling:
         self.stepped = {it.axis: it for way in schedule.traversals if (it := way.stepping(problem))}
         self.walked_axis = next((a for a, it in self.stepped.items() if it.is_walked), -1)
         self.footprints, self.iterations, self.block_counts = [], [], []
+        self.taps: list[int] = []  # whose weights a thread holds at once
         for a, (windows, along) in enumerate(zip(self.windows, schedule.axes, strict=True)):
             vector, stepping = schedule.vector if a == self.last else 1, self.stepped.get(a)
-            self.footprints.append(f := footprint(windows, stepping.footprint if stepping else along, vector))
-            self.iterations.append(ceil_div(windows.extent(along.block), f.span) if f.span and not stepping else 1)
+            has_weights = problem.reduction.filters and a in problem.pooled
+            f = footprint(windows, stepping.footprint if stepping else along, vector, has_weights and not stepping)
+            self.footprints.append(f)
+            if f.span and not stepping:
+                self.iterations.append(
+                    ceil_div(windows.side, along.taps) if f.step else ceil_div(windows.extent(along.block), f.span)
+                )
+            else:
+                self.iterations.append(1)
+            self.taps.append(0 if not has_weights else windows.side if stepping else along.taps or windows.side)
             self.block_counts.append(
                 self._planes() if a == schedule.plane_axis else ceil_div(windows.size, along.block)
             )
@@ -47,7 +57,8 @@ class Tiling:
         self.tiles = self.programs = ceil_div(self.threads, max(self.program_blocks, 1)) * self.stretches
         self.pack, self.packed_from = self._packing() if schedule.pack else (1, 0)
         self.shared_axis = -1
-        self.uses_flag = False
+        self.uses_flag = self.needs_the_flag_down = problem.reduction == FACTORED
+        self.needs_the_flag_raised = False
         self.overreach = 0  # the most by which the traversal's own integers pass those of the problem
         self.reads_winners_first = False  # to find its positions, which then need all of dst's sizes
         for way in schedule.traversals:
@@ -56,7 +67,7 @@ class Tiling:
     @functools.cached_property
     def effort(self) -> Effort:
         iterations, looped = math.prod(self.iterations), sum([f.span > 0 for f in self.footprints])
-        joins = iterations * self.results * (self.loops and not self.problem.reduction.routes)
+        joins = iterations * self.results * (self.loops and not self.problem.reduction.routes and not any(self.taps))
         effort = Effort(reads=iterations, waits=iterations, joins=joins, windows=looped)
         for way in self.schedule.traversals:
             effort = way.effort(self, effort)
@@ -65,12 +76,19 @@ class Tiling:
     @functools.cached_property
     def combines(self) -> int:
         """The operations that turn the cells of one iteration into partial results."""
-        if self.problem.reduction.routes:
+        if not self.problem.reduction.is_separable:
             return math.prod([f.members for f in self.footprints])
         total, inner = 0, 1
         for f in reversed(self.footprints):
             total, inner = total * len(f.cells) + f.combines * inner, inner * len(f.windows)
         return total
+
+    @property
+    def weights(self) -> int:
+        """Those that a thread holds at once."""
+        if not any(self.taps) or self.problem.reduction.is_separable:
+            return sum(self.taps)
+        return math.prod(filter(None, self.taps))
 
     @property
     def loops_in_order(self) -> bool:

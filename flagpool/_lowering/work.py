@@ -29,6 +29,8 @@ class Instructions(NamedTuple):
     accesses: float = 0
     cells: float = 0  # widening one
     sums: float = 0
+    products: float = 0  # of a cell and a weight, added to a sum
+    skips: float = 0  # of such a product, if its cell or its tap is not there
     maxima: float = 0
     winners: float = 0  # keeping that of a maximum, or settling a tie by it
     routings: float = 0

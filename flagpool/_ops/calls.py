@@ -6,6 +6,9 @@ from flagpool._ops.layouts import Layout, layout_name
 from flagpool._ops.operators import Operator, Options
 
 INVALID = "invalid arguments"
+TOO_LARGE = "a result too large for any memory"
+INT32 = range(-(2**31), 2**31)
+ADDRESSABLE = 2**48  # elements
 
 
 class Declined(Exception):
@@ -20,6 +23,9 @@ class Call(NamedTuple):
     input: Layout
     grad_output: Layout | None = None
     winners: Layout | None = None
+    weight: Layout | None = None
+    bias: Layout | None = None
+    is_channels_last: bool = False  # whether a convolution's result is, which only ATen can tell
     keep_layout: bool = False
     takes_masks: bool = False  # bool and integer tensors, which stock CUDA refuses
     outs: tuple[Layout, ...] = ()  # already in the results' shapes
@@ -32,7 +38,9 @@ class Call(NamedTuple):
     def __str__(self) -> str:
         shape = "x".join(map(str, self.input.shape))
         options = (f"{name}={getattr(self.options, name)}" for name in self.operator.parameters if name in _OPTIONS)
-        return f"{self.operator.name}({', '.join([f'{shape} {layout_name(self.input)} {self.input.dtype}', *options])})"
+        weight = [f"weight={'x'.join(map(str, self.weight.shape))}"] if self.weight else []
+        arguments = ", ".join([f"{shape} {layout_name(self.input)} {self.input.dtype}", *weight, *options])
+        return f"{self.operator.name}({arguments})"
 
 
 _OPTIONS = Options._fields

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from flagpool._problem.reductions import MAX, MAX_GRAD, MEAN, WEIGHTED_SUM, Reduction
+from flagpool._problem.reductions import FILTER, FILTER_GRAD, MAX, MAX_GRAD, MEAN, WEIGHTED_SUM, Reduction
 
 
 class Options(NamedTuple):
@@ -18,6 +18,8 @@ class Options(NamedTuple):
     count_include_pad: bool = True
     divisor_override: int | None = None
     output_size: Sequence[int] = ()
+    output_padding: Sequence[int] = (0,)
+    groups: int = 1
 
     @staticmethod
     def among(arguments: Mapping[str, Any]) -> "Options":
@@ -86,6 +88,18 @@ class Operator(NamedTuple):
 
     @property
     def parameters(self) -> tuple[str, ...]:
+        if self.reduction.filters:
+            tensors = ("grad_output", "input", "weight", "bias_sizes") if self.backward else ("input", "weight", "bias")
+            return (
+                *tensors,
+                "stride",
+                "padding",
+                "dilation",
+                "transposed",
+                "output_padding",
+                "groups",
+                *["output_mask"] * self.backward,
+            )
         if not self.backward:
             return ("input", *self.family.options)
         options = () if self.family.is_adaptive else self.family.options
@@ -94,7 +108,7 @@ class Operator(NamedTuple):
     @property
     def out_overload(self) -> str | None:
         """The overload that writes into a given tensor, if that has a CUDA kernel of its own."""
-        if self.name == "_adaptive_avg_pool2d_backward":
+        if self.name == "_adaptive_avg_pool2d_backward" or self.reduction.filters:
             return None
         return f"{self.name.lstrip('_')}.{'grad_input' if self.backward else 'out'}"
 
@@ -139,8 +153,15 @@ def _families(dims: int) -> tuple[Family, ...]:
     )
 
 
-FAMILIES = (*_families(2), *_families(3))
-OPERATORS = tuple(Operator(family, backward) for family in FAMILIES for backward in (False, True))
+POOLS = (*_families(2), *_families(3))
+FILTERS = tuple(
+    Family(f"conv{dims}d", dims, "convolution", FILTER, FILTER_GRAD, ("stride", "padding", "dilation"))
+    for dims in (1, 2, 3)
+)
+FAMILIES = (*POOLS, *FILTERS)
+POOL_OPERATORS = tuple(Operator(family, backward) for family in POOLS for backward in (False, True))
+OPERATORS = (*POOL_OPERATORS, Operator(FILTERS[0]), Operator(FILTERS[0], backward=True))  # one for each of ATen's
 
 # PyTorch runs a 1D pool as the 2D one, so the two cannot be switched apart.
-FAMILY_OF = {name: family for family in FAMILIES for name in (family.name.replace("2d", "1d"), family.name)}
+FAMILY_OF = {name: family for family in POOLS for name in (family.name.replace("2d", "1d"), family.name)}
+FAMILY_OF |= {family.name: family for family in FILTERS}

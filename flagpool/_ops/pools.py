@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from flagpool._ops.calls import Call, Declined, require
+from flagpool._ops.calls import ADDRESSABLE, INT32, TOO_LARGE, Call, Declined, require
 from flagpool._ops.layouts import FLOATS, MASKS, TYPES, Layout, innermost_channels
 from flagpool._ops.operators import Form, Operator, Options
 from flagpool._problem import windows as geometry
@@ -14,9 +14,6 @@ from flagpool._problem.operands import I32, Operand, narrowest
 from flagpool._problem.problem import Axis, Problem, Strides, simplified
 from flagpool._problem.strides import dense_strides
 from flagpool._problem.windows import Windows
-
-INT32 = range(-(2**31), 2**31)
-_ADDRESSABLE = 2**48  # elements
 
 
 class _Pooling(NamedTuple):
@@ -31,8 +28,8 @@ def describe(call: Call) -> tuple[Problem | None, tuple[Layout, ...]]:
     _check_tensors(call)
     leading, pooling = tuple(image.shape[:-dims]), _pooling(call, tuple(image.shape[-dims:]))
     pooled_shape = (*leading, *(windows.size for windows in pooling.windows))
-    if math.prod(filter(None, pooled_shape)) >= _ADDRESSABLE:
-        raise Declined("a result too large for any memory")
+    if math.prod(filter(None, pooled_shape)) >= ADDRESSABLE:
+        raise Declined(TOO_LARGE)
     if any(tensor and tensor.shape != pooled_shape for tensor in (call.grad_output, call.winners)):
         require(not _stock_checks_gradient(call, pooled_shape))
         shapes = " and ".join(str(tuple(tensor.shape)) for tensor in (call.grad_output, call.winners) if tensor)
@@ -45,19 +42,6 @@ def describe(call: Call) -> tuple[Problem | None, tuple[Layout, ...]]:
         dtypes.append(offsets_dtype(dims, call.options) if operator.form == Form.OFFSETS else torch.int64)
     results = tuple(Layout(shape, strides, dtype, image.device) for dtype in dtypes)
     return None if 0 in shape else _problem(call, leading, pooling, *call.outs or results), results
-
-
-def backward_of(call: Call, results: Sequence[Layout]) -> Call:
-    """The call that autograd makes if the gradient is laid out like the result."""
-    values, *winners = results
-    return call._replace(
-        operator=call.operator._replace(backward=True),
-        options=call.options._replace(output_size=()),
-        input=call.input._replace(aligned=True),
-        grad_output=values,
-        winners=winners[0] if winners else None,
-        takes_masks=False,
-    )
 
 
 def offsets_dtype(dims: int, options: Options) -> torch.dtype:
@@ -89,7 +73,7 @@ def _problem(
         axes.append(axes.pop(channels))
     may_be_hand_made = call.winners and operator.form == Form.ATEN
     flag = Operand(I32, scratch=True) if may_be_hand_made else None
-    operands = (*[layout and Operand(TYPES[layout.dtype], layout.aligned) for layout in layouts], flag)
+    operands = (*[layout and Operand(TYPES[layout.dtype], layout.aligned) for layout in layouts], None, None, flag)
     irregular = operator.family.is_adaptive and not _divides_by_design(pooling.windows)
     return simplified(Problem(operator.reduction, tuple(axes), operands, pooling.divisor, irregular))
 

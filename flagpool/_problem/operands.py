@@ -6,7 +6,10 @@ VECTOR_BYTES = 16  # the widest load or store of one thread
 
 # A kernel's pointers, in order. Winners say which cell of each window is its maximum. A max writes them beside dst and
 # its backward reads them beside src; the passes of either hand them on. A pass raises the flag if winners disagree.
-ROLES = SRC, DST, SRC_WINNERS, DST_WINNERS, FLAG = range(5)
+# So does the launch that looks at a filter's weights, if they do not factor.
+ROLES = SRC, DST, SRC_WINNERS, DST_WINNERS, WEIGHTS, BIAS, FLAG = range(7)
+ROLE_NAMES = ("src", "dst", "src_winners", "dst_winners", "weights", "bias", "flag")
+FLAG_WORDS = 32  # of a filter's flag, which is raised if any of them is
 
 
 class Type(NamedTuple):
@@ -29,3 +32,9 @@ class Operand(NamedTuple):
     type: Type
     aligned: bool = True  # its first element lies on a multiple of VECTOR_BYTES
     scratch: bool = False  # it lives only between two passes
+    lasts: bool = False  # or until the last of them
+
+
+def operands(**by_name: Operand | None) -> tuple[Operand | None, ...]:
+    """By role."""
+    return tuple([by_name.get(name) for name in ROLE_NAMES])

@@ -5,7 +5,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from flagpool._problem.operands import DST, DST_WINNERS, FP16, SRC, SRC_WINNERS, VECTOR_BYTES, Operand
+from flagpool._problem.operands import (
+    BIAS,
+    DST,
+    DST_WINNERS,
+    FP16,
+    ROLE_NAMES,
+    SRC,
+    SRC_WINNERS,
+    VECTOR_BYTES,
+    WEIGHTS,
+    Operand,
+    operands,
+)
 from flagpool._problem.reductions import MEAN, Reduction
 from flagpool._problem.strides import dense_strides
 from flagpool._problem.windows import Windows, untouched, whole
@@ -16,6 +28,8 @@ class Strides(NamedTuple):
     dst: int = 0
     src_winners: int = 0
     dst_winners: int = 0
+    weights: int = 0  # from tap to tap, or along an untouched axis from filter to filter
+    bias: int = 0
 
 
 class Axis(NamedTuple):
@@ -24,6 +38,7 @@ class Axis(NamedTuple):
     counts: Windows | None = None  # the forward windows whose lengths divide, if they differ
     index_stride: int = 0  # what one cell along this axis adds to a winner
     relative: bool = False  # a winner counts from its window's start (an offset), not from the axis's (an index)
+    first_weight: int = 0  # what this axis adds to the offset of a window's first tap
 
 
 class Rotation(NamedTuple):
@@ -92,7 +107,7 @@ class Problem:
 
     @cached_property
     def is_sum(self) -> bool:
-        return not (self.reduction.selects or self.reduction.routes)
+        return not (self.reduction.selects or self.reduction.routes or self.reduction.filters)
 
     @property
     def is_broadcast(self) -> bool:
@@ -101,6 +116,10 @@ class Problem:
         is_long = row.size * self.itemsize(DST) >= VECTOR_BYTES
         is_last = self.pooled == (len(self.axes) - 1,)
         return self.reduction == MEAN and is_last and row.transposed().is_whole and is_flat and is_long
+
+    def having(self, **by_name: Operand | None) -> "Problem":
+        """With other operands in these roles."""
+        return replace(self, operands=operands(**dict(zip(ROLE_NAMES, self.operands, strict=True)) | by_name))
 
     def operand(self, role: int) -> Operand:
         operand = self.operands[role]
@@ -141,7 +160,9 @@ class Problem:
 
 def extent(role: int, axis: Axis) -> int:
     """How many cells of an operand lie along an axis."""
-    return axis.windows.size if role in (DST, DST_WINNERS) else axis.windows.source
+    if role == WEIGHTS and not axis.windows.is_untouched:
+        return axis.windows.side
+    return axis.windows.size if role in (DST, DST_WINNERS, BIAS) else axis.windows.source
 
 
 def simplified(problem: Problem) -> Problem:
@@ -151,10 +172,11 @@ def simplified(problem: Problem) -> Problem:
     for axis in problem.axes:
         if axis.counts and (count := _only_count(axis.counts, problem.irregular)):
             axis, divisor = axis._replace(counts=None), divisor * count
-        axis = axis._replace(windows=_canonical(axis.windows))
+        has_taps = problem.reduction.filters and not axis.windows.is_untouched
+        axis = axis if has_taps else axis._replace(windows=_canonical(axis.windows))
         if axis.windows == untouched(1) and not axis.counts:
             continue
-        merged = _merged(axes[-1], axis) if axes else None
+        merged = _merged(axes[-1], axis) if axes and not has_taps else None
         if merged:
             axes[-1] = merged
         else:

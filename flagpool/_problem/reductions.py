@@ -27,10 +27,16 @@ class Reduction(NamedTuple):
     selects: bool = False  # the result is one of the cells: their order decides ties, and passes need no wider type
     routes: bool = False  # each cell goes to the one position that its winner names, so neighbours share no work
     weighs: bool = False  # each cell is divided by a count of its own, rather than each result
+    filters: bool = False  # each cell is multiplied by the weight of its tap
+    is_separable: bool = True  # it can be done an axis at a time within a thread
+    skips_padding: bool = False  # a cell outside the source is left out, and not even multiplied
 
 
 _IN = "flagpool._kernels.reductions"
 MEAN = Reduction("mean", f"{_IN}.averages:MEAN")  # an average's forward, and a backward that can divide last
 WEIGHTED_SUM = Reduction("weighted_sum", f"{_IN}.averages:WEIGHTED_SUM", weighs=True)  # an average's backward
 MAX = Reduction("max", f"{_IN}.maxima:MAX", Identity.LOWEST, selects=True)
-MAX_GRAD = Reduction("max_grad", f"{_IN}.max_grad:MAX_GRAD", routes=True)
+MAX_GRAD = Reduction("max_grad", f"{_IN}.max_grad:MAX_GRAD", routes=True, is_separable=False)
+FILTER = Reduction("filter", f"{_IN}.filters:FILTER", filters=True, is_separable=False)
+FILTER_GRAD = FILTER._replace(name="filter_grad", skips_padding=True)
+FACTORED = Reduction("factored", f"{_IN}.filters:FACTORED", filters=True)  # either way, by finite factors

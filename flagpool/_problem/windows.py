@@ -59,6 +59,11 @@ class Windows(NamedTuple):
         return len(self.cells(0))
 
     @property
+    def side(self) -> int:
+        """The taps of a fixed window, or of the window that this is the transpose of."""
+        return (self.last - self.first - 1) // self.dilation + 1
+
+    @property
     def offset_unit(self) -> int:
         """The cells that one step of an offset stands for. With strides it is 1, which spares a backward a division."""
         return self.dilation if self.step == self.scale == 1 else 1

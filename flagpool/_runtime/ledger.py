@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from flagpool._ops.calls import Call
@@ -9,6 +10,8 @@ from flagpool._ops.operators import OPERATORS
 from flagpool._runtime.executable import Executable
 from flagpool._runtime.native import replay
 from flagpool._runtime.native.layout import SHARED, SLOTS
+
+UNLISTED = ""  # as the reason for a call that is none of flagpool's business
 
 
 @dataclass
@@ -21,7 +24,7 @@ class Calls:
     def add(self, count: int, reason: str | None) -> None:
         if reason is None:
             self.ran += count
-        elif count:
+        elif count and reason != UNLISTED:
             self.handed_back[reason] += count
 
 
@@ -67,9 +70,9 @@ class Ledger:
         self.entries[entry.call] = entry
         return entry
 
-    def clear(self) -> None:
+    def clear(self, matches: Callable[[Call], bool] = bool) -> None:
         for slot, holder in enumerate(self._slots):
-            if holder:
+            if holder and matches(holder.call):
                 self._evict(slot)
 
     def holds(self, entry: Entry) -> bool:

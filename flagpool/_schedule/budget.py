@@ -16,6 +16,7 @@ MAX_PERIOD = 8  # positions after which a pattern of windows repeats, if it is t
 _MAX_LENGTH = 32  # cells of an unrolled window along one axis; up to four times that if it slides and loads vectors
 _MAX_WORK = 25_000  # accesses times operations, because Triton's layout passes visit every such pair
 _MAX_REGISTERS = 80  # for a thread's partial results. Beyond this, or twice as many cells, the compiler spills
+_WEIGHT_ACCESS = 0.5  # a load of a weight, which those passes need not follow far
 _MAX_REPEATS = 16
 _MAX_SHARED_BYTES = 32 * 1024  # every GPU gives a program this much without being asked
 MAX_THREADS = 1024
@@ -32,7 +33,7 @@ def most_repeats(problem: Problem, schedule: Schedule) -> int:
     """How many copies of its block a thread can load at once, as a power of two."""
     cells = len(problem.read) * (schedule.vector if schedule.axes[-1].taps else 1)
     for a in problem.pooled:
-        cells *= len(footprint(problem.windows[a], schedule.axes[a], 1).cells)
+        cells *= len(footprint(problem.windows[a], schedule.axes[a], 1, problem.reduction.filters).cells)
     if (stepping := schedule.traversal.stepping(problem)) and stepping.is_walked:
         # It also keeps results, and perhaps their winners, for each depth of a window
         results = math.prod([along.block for along in schedule.axes]) * (1 + problem.reduction.selects)
@@ -52,9 +53,10 @@ def spent(t: Tiling, device: Device) -> float:
     problem, schedule, effort = t.problem, t.schedule, t.effort
     threads, tile = schedule.warps * device.warp_size, schedule.rows * schedule.planes
     loads = t.loads * effort.written_reads
-    accesses = loads * len(problem.read) + t.results // t.store * len(problem.written)
+    accesses = loads * len(problem.read) + t.results // t.store * len(problem.written) + t.weights * _WEIGHT_ACCESS
     cells = t.cells * effort.written_reads
     per_combine = 3 * t.fields if problem.reduction.routes else 2 + 2 * t.fields if problem.reduction.selects else 1
+    per_combine += problem.reduction.filters + problem.reduction.skips_padding
     operations = per_combine * (t.combines * effort.written_reads + effort.written_joins) + 2 * cells + 5 * t.results
     copies, registers = tile // threads, min(_MAX_REGISTERS, REGISTER_FILE // threads // 2)
     kept = copies * t.results * t.fields * effort.most_kept
@@ -63,6 +65,7 @@ def spent(t: Tiling, device: Device) -> float:
         and accesses * operations <= _MAX_WORK
         and threads <= min(tile, MAX_THREADS)
         and kept <= registers
+        and (not t.weights or kept + copies * (t.weights + cells) <= 2 * registers)
         and (copies == 1 or copies * cells * len(problem.read) <= 2 * registers)
         and (not effort.exchanges or tile * t.results * max(problem.itemsize(SRC), 4) <= _MAX_SHARED_BYTES)
     )

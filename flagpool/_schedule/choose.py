@@ -8,8 +8,10 @@ from flagpool._schedule import estimate, series, single
 from flagpool._schedule.device import Device
 from flagpool._schedule.single import Candidate
 from flagpool._schedule.strategies import tiny
+from flagpool._schedule.traversals import factor
 
 _WORTH_A_KERNEL = 7e-6  # seconds to save over `bins`: a compile takes as long as 100,000 such savings
+_WORTH_FACTORS = 1.25  # times faster. Weights that turn out not to factor pay for the attempt
 _MOSTLY_PASSES = 200  # cells in a window, beyond which a single launch is not worth a thorough search
 
 _override: Callable[[Problem, Device], Candidate] | None = None
@@ -18,13 +20,21 @@ _override: Callable[[Problem, Device], Candidate] | None = None
 def choose(problem: Problem, device: Device) -> Candidate:
     if _override:
         return _override(problem, device)
+    best = _searched(problem, device)
+    if factor.applies(problem):
+        by_factors = factor.around(problem, _searched(factor.factored(problem), device), best, device)
+        return by_factors if by_factors.seconds * _WORTH_FACTORS < best.seconds else best
+    return best
+
+
+def _searched(problem: Problem, device: Device) -> Candidate:
     if tiny.applies(problem, device):
         return single.best_of("tiny", problem, device)
     least = estimate.least_seconds(problem.bytes_read, problem.bytes_written, device)
     from_the_menu = single.best_of("bins", problem, device)
     if from_the_menu.seconds < least + _WORTH_A_KERNEL:
         return from_the_menu
-    best = single.best(problem, device, thorough=problem.window_cells <= _MOSTLY_PASSES)
+    best = single.best(problem, device, thorough=problem.window_cells <= _MOSTLY_PASSES or problem.reduction.filters)
     for name, strategy in series.PASSES.items():
         if least + estimate.least_seconds(0, 0, device) < best.seconds and strategy.applies(problem, device):
             best = series.best_of(name, problem, device, best)
@@ -36,6 +46,9 @@ def candidates(problem: Problem, device: Device) -> list[Candidate]:
     found = list(single.every(problem, device))
     for name, passes in series.every(problem, device):
         found.append(series.joined(name, [single.best(each, device) for each in passes]))
+    if factor.applies(problem):
+        direct = _searched(problem, device)
+        found += [factor.around(problem, each, direct, device) for each in candidates(factor.factored(problem), device)]
     return sorted(found, key=lambda candidate: candidate.seconds)
 
 

@@ -55,6 +55,8 @@ PRICES = Prices(
         accesses=5.2,
         cells=1.2,
         sums=0.45,
+        products=1.1,
+        skips=1,
         maxima=4.3,
         winners=1.9,
         routings=1.9,
@@ -133,6 +135,8 @@ def count(t: Tiling, device: Device) -> Work:
     channels = vector * schedule.neighbours
     load = Access(vector * t.cells / t.loads, traffic.spread(t, warp, channels, loads=True))
     load_lines = load.granules(t, problem.read, LINE)
+    held, weight_lines = _weights(t, copies, warp)
+    weight_loads = held * (1 if t.walked_axis >= 0 else effort.reads)
     storers = min(warp * pack / t.lanes, t.program_blocks) if transposes else warp * pack / t.lanes
     alignment, filled = traffic.stored_runs(t)
     spread = traffic.spread(t, storers, 0 if transposes else channels, loads=False)
@@ -157,19 +161,31 @@ def count(t: Tiling, device: Device) -> Work:
         split_bytes=(read + written * (not transposes)) * (is_tiled and schedule.planes * problem.itemsize(SRC) < LINE),
         refetched_sectors=read / SECTOR * others,
         requests=read / problem.bytes_read * problem.inputs / load.elements * load_lines * schedule.neighbours,
-        loaded_lines=loads * load_lines,
+        loaded_lines=loads * load_lines + weight_loads * weight_lines,
         stored_lines=store_lines,
         shared_words=2 * copies * t.results * (rounds + shuffled * len(problem.written)),
         waits=effort.waits,
         barriers=2 * (rounds + min(shuffled, steps) + (t.lanes > 1)),
         loaded_registers=copies * t.cells * len(problem.read) * effort.written_reads,
-        kept_registers=copies * t.results * t.fields * effort.kept,
-        instructions=_instructions(t, copies, places, loads, stores),
+        kept_registers=copies * t.results * t.fields * effort.kept + held,
+        instructions=_instructions(t, copies, places, loads, weight_loads, stores),
     )
     return schedule.traversal.work(t, work)
 
 
-def _instructions(t: Tiling, copies: float, places: float, loads: float, stores: float) -> Instructions:
+def _weights(t: Tiling, copies: float, warp: int) -> tuple[float, float]:
+    """How many a thread holds, and the lines that a warp's load of one touches."""
+    schedule = t.schedule
+    if not t.weights or schedule.plane_axis < 0 or not t.problem.axes[schedule.plane_axis].strides.weights:
+        last = t.problem.axes[-1]
+        is_by_thread = last.windows.is_untouched and last.strides.weights
+        return t.weights, min(last.windows.size, warp) / 2 if is_by_thread else 1
+    return t.weights * copies, min(schedule.planes, warp) if schedule.neighbours else 1
+
+
+def _instructions(
+    t: Tiling, copies: float, places: float, loads: float, weight_loads: float, stores: float
+) -> Instructions:
     """`places` are the copies whose positions a thread has to work out."""
     problem, reduction, effort, iterations = t.problem, t.problem.reduction, t.effort, t.effort.reads
     combines, cells = (iterations * t.combines + effort.joins) * copies, iterations * t.cells * copies
@@ -182,9 +198,11 @@ def _instructions(t: Tiling, copies: float, places: float, loads: float, stores:
         iterations=iterations * looped * t.loops,
         steps=effort.steps,
         rows=loads / len(t.footprints[-1].loads) * len(problem.read) + stores * len(problem.written),
-        accesses=loads * len(problem.read) + stores * len(problem.written),
+        accesses=loads * len(problem.read) + stores * len(problem.written) + weight_loads / 2,
         cells=cells * ((problem.itemsize(SRC) < 4) + 2 * (len(problem.read) - 1) + 4 * bool(problem.rotation)),
         sums=(combines + cells * reduction.weighs) * problem.is_sum,
+        products=combines * reduction.filters,
+        skips=combines * reduction.skips_padding,
         maxima=combines * reduction.selects,
         winners=combines * reduction.selects * (t.fields - 1) * (1 + disorder),
         routings=combines * reduction.routes,

@@ -2,17 +2,20 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 from flagpool._lowering.schedule import GATHER, ONE_CELL, PLAIN, AxisSchedule, Schedule, Traversal
 from flagpool._problem.problem import Problem
 from flagpool._problem.windows import Windows, ceil_div
-from flagpool._schedule.budget import MAX_LOADS, can_unroll
+from flagpool._schedule.budget import MAX_LOADS, MAX_PERIOD, can_unroll
 from flagpool._schedule.search import Pick
 from flagpool._schedule.traversals import slide, walk
 
 SHORT = 4  # taps, up to which one iteration takes a whole run-time window
 _ALONG_THE_DEPTH = (slide, walk)
+_BLOCKS = (1, 2, 4, 8, 16)  # of a filter
+_MOST_TAPS = 24  # of a filter, that are unrolled
 _DEEP = 32  # loads in flight, which keep memory busy even if each is of one narrow cell
 
 
@@ -23,13 +26,16 @@ def traversal(problem: Problem, axes: Sequence[int], pick: Pick) -> Schedule:
         chosen[a], way = pick(f"axis {problem.pooled.index(a)}", _options(problem, a, a == axes[-1]))
     if (stepping := way.stepping(problem)) and stepping.is_walked:  # a walk has no loop inside it
         for a in (a for a in axes[1:] if chosen[a] == ONE_CELL):
-            chosen[a], _ = _options(problem, a, True)[0]
+            chosen[a] = next((along for along, _ in _options(problem, a, True) if along != ONE_CELL), ONE_CELL)
     return Schedule(tuple(chosen), traversal=way)
 
 
 @functools.lru_cache(maxsize=16)
 def _options(problem: Problem, a: int, is_innermost: bool) -> list[tuple[AxisSchedule, Traversal]]:
     w, routes = problem.windows[a], problem.reduction.routes
+    if problem.reduction.filters:
+        walks = walk.options(problem) if a == problem.pooled[0] else []
+        return [(along, GATHER) for along in tapped(w, a == problem.pooled[-1])] + walks
     unrolls = can_unroll(w, problem.irregular) and (w.overlap or w.taps <= 8)
     options = [ONE_CELL] * (not is_innermost and (w.taps > 2 or problem.window_cells > MAX_LOADS))
     if not unrolls or w.scale > (2 if w.overlap else 1) or w.taps > SHORT:
@@ -50,6 +56,21 @@ def _options(problem: Problem, a: int, is_innermost: bool) -> list[tuple[AxisSch
     return [(along, GATHER) for along in options] + stepped
 
 
+def tapped(w: Windows, is_innermost: bool, vector: int = 1) -> list[AxisSchedule]:
+    """For a filter. Each cell that a block loads serves several windows, which a loop takes a few taps at a time."""
+    one_by_one = [ONE_CELL] * (not is_innermost or w.scale > 1)
+    if w.scale > MAX_PERIOD:
+        return one_by_one
+    unit = w.scale * vector // math.gcd(w.scale * vector, w.dilation)
+    chunks = [0] * (w.side <= _MOST_TAPS * w.scale)
+    chunks += [
+        ceil_div(ceil_div(w.side, ceil_div(w.side, most)), unit) * unit for most in (8, 16) if w.side > 1.5 * most
+    ]
+    blocks = [n for n in dict.fromkeys(math.lcm(block, w.scale) for block in _BLOCKS) if n < 2 * w.size or n == w.scale]
+    patterns = [AxisSchedule(block, taps) for block in blocks for taps in dict.fromkeys(chunks)]
+    return patterns + one_by_one if is_innermost and patterns else one_by_one + patterns
+
+
 def looped(problem: Problem, w: Windows, lanes: int = 1, vector: int = 1, most: int = SHORT) -> AxisSchedule:
     """Equal iterations. An irregular window's length changes with the input's size, so its taps come from a menu."""
     loads = ceil_div(w.taps, lanes * vector)
@@ -60,7 +81,12 @@ def looped(problem: Problem, w: Windows, lanes: int = 1, vector: int = 1, most: 
 
 def with_lanes(problem: Problem, schedule: Schedule, share: float, most: int, pick: Pick) -> Schedule:
     """If a schedule's threads fill only that share of the GPU, it can have up to `most` of them inside each window."""
-    if share >= 1 or schedule.traversal != GATHER or any(along.block > 1 for along in schedule.axes):
+    if (
+        problem.reduction.filters
+        or share >= 1
+        or schedule.traversal != GATHER
+        or any(along.block > 1 for along in schedule.axes)
+    ):
         return schedule
     axes, added = list(schedule.axes), 1
     most = min(pick("lanes", (1, 4, 16, 64, most)), most // axes[-1].lanes)

@@ -6,7 +6,7 @@ A buffer of sums is float32 (float64 for double), so that the result is rounded 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from flagpool._problem.operands import DST, DST_WINNERS, FLAG, FP32, I64, SRC, SRC_WINNERS, Operand, narrowest
+from flagpool._problem.operands import BIAS, DST, DST_WINNERS, FP32, I64, SRC, SRC_WINNERS, Operand, narrowest
 from flagpool._problem.problem import Axis, Problem, Rotation, Strides, simplified
 from flagpool._problem.strides import strides_in_order
 from flagpool._problem.windows import Windows, untouched
@@ -40,7 +40,11 @@ def chained(problem: Problem, steps: Sequence[dict[int, Windows]], keeps_layout:
         parts = []
         for a in order:
             axis, (reads, reads_winners), (writes, writes_winners) = problem.axes[a], src_strides[a], dst_strides[a]
-            part = Axis(windows[a], Strides(reads, writes, reads_winners, writes_winners))
+            weights = axis.strides.weights if a in step or a not in problem.pooled else 0
+            strides = Strides(
+                reads, writes, reads_winners, writes_winners, weights, axis.strides.bias * (number == final)
+            )
+            part = Axis(windows[a], strides, first_weight=axis.first_weight * (a in step))
             # What an axis adds to a winner or a divisor, it adds once: where it is first pooled, or if it never is,
             # on the side of the forward's output.
             is_own = a in step and (a not in done or not src_winners)
@@ -49,13 +53,13 @@ def chained(problem: Problem, steps: Sequence[dict[int, Windows]], keeps_layout:
             if is_own or (a not in problem.pooled and number == by_the_output and not divides_first):
                 part = part._replace(counts=axis.counts, index_stride=axis.index_stride, relative=axis.relative)
             parts.append(part)
+        bias = problem.operands[BIAS] if number == final else None
         is_in_order = not (problem.reduction.selects and step and done and min(done) < max(step))
         passes.append(
             simplified(
                 replace(
-                    problem,
+                    problem.having(src=src, dst=dst, src_winners=src_winners, dst_winners=dst_winners, bias=bias),
                     axes=tuple(parts),
-                    operands=(src, dst, src_winners, dst_winners, problem.operands[FLAG]),
                     divisor=problem.divisor if number == (0 if problem.reduction.weighs else final) else 1,
                     in_order=is_in_order,
                     rotation=None if number else problem.rotation,

@@ -29,19 +29,22 @@ class Plan(NamedTuple):
     passes: tuple[Pass, ...] = ()
     steps: tuple[Step, ...] = ()  # one for each pass
     scratch_bytes: int = 0
+    seconds: float = 0.0  # estimated
 
     def __str__(self) -> str:
         return ", then ".join(map(str, self.passes)) or "nothing to do"
 
 
 def plan(problem: Problem, device: Device) -> Plan:
-    return assembled(problem, choose(problem, device).passes, device)
+    chosen = choose(problem, device)
+    return assembled(problem, chosen.passes, device)._replace(seconds=chosen.seconds)
 
 
 def assembled(problem: Problem, passes: tuple[Pass, ...], device: Device) -> Plan:
     tilings = [validated(each.problem, each.schedule) for each in passes]
-    has_flag = any(tiling.checks_winners for tiling in tilings)
-    if has_flag:  # hand-made indices can defeat the passes, and then the call is done again in one
+    if any(
+        tiling.checks_winners for tiling in tilings
+    ):  # hand-made indices can defeat the passes, and then the call is done again in one
         _, schedule = tiny.candidate(problem, device, Pick({}))
         fill, redo = _lowering_the_flag(problem), Pass("redo", problem, schedule._replace(traversal=Redo()))
         passes = (fill, *passes, redo)
@@ -50,7 +53,9 @@ def assembled(problem: Problem, passes: tuple[Pass, ...], device: Device) -> Pla
     # A buffer lives for two passes. So they take turns: one at the start of the block, the next at its end.
     sizes = [[_buffer_bytes(each.problem, role) for role in (DST, DST_WINNERS)] for each in passes]
     used = [sum(pair) for pair in sizes if any(pair)]
-    start = _BUFFER_ALIGNMENT * has_flag
+    # The flag comes before them, and then the buffer that lasts, if there is one.
+    start = _BUFFER_ALIGNMENT * any(tiling.uses_flag for tiling in tilings)
+    start += sum(_rounded(it.problem.nbytes(DST)) for it in passes if it.problem.operand(DST).lasts)
     end = start + max(map(sum, zip(used, [*used[1:], 0], strict=False)), default=0)
     steps, buffers, at_start = [], {FLAG: 0}, True
     for each, tiling, (values, winners) in zip(passes, tilings, sizes, strict=True):
@@ -58,7 +63,10 @@ def assembled(problem: Problem, passes: tuple[Pass, ...], device: Device) -> Pla
             buffers[DST] = start if at_start else end - values - winners
             buffers[DST_WINNERS], at_start = buffers[DST] + values, not at_start
         operands = zip(ROLES, each.problem.operands, strict=True)
-        pointers = tuple((SCRATCH, buffers[role]) if it and it.scratch else (role, 0) for role, it in operands)
+        pointers = tuple(
+            (SCRATCH, _BUFFER_ALIGNMENT if it.lasts else buffers[role]) if it and it.scratch else (role, 0)
+            for role, it in operands
+        )
         steps.append(Step(lowered(tiling), pointers))
         if values:
             buffers[SRC], buffers[SRC_WINNERS] = buffers[DST], buffers[DST_WINNERS]
@@ -73,5 +81,9 @@ def _lowering_the_flag(problem: Problem) -> Pass:
 
 
 def _buffer_bytes(problem: Problem, role: int) -> int:
-    is_buffer = role in problem.written and problem.operand(role).scratch
-    return ceil_div(problem.nbytes(role), _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT if is_buffer else 0
+    is_buffer = role in problem.written and problem.operand(role).scratch and not problem.operand(role).lasts
+    return _rounded(problem.nbytes(role)) if is_buffer else 0
+
+
+def _rounded(size: int) -> int:
+    return ceil_div(size, _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from flagpool._lowering.schedule import PLAIN, Schedule
+from flagpool._lowering.schedule import PLAIN, AxisSchedule, Schedule
 from flagpool._lowering.tiling import Tiling
 from flagpool._problem.operands import DST_WINNERS, SRC
-from flagpool._problem.problem import Problem
+from flagpool._problem.problem import Axis, Problem
 
 
 class IllegalSchedule(ValueError):
@@ -47,6 +47,9 @@ def _axis_faults(problem: Problem, schedule: Schedule) -> Iterator[str]:
             yield "a block needs a position, and lanes must be a power of two"
         if not taps and (block % w.scale or lanes > 1):
             yield "an unrolled block spans whole periods of its windows, and has no lanes"
+        if problem.reduction.filters:
+            yield from _filter_faults(axis, AxisSchedule(block, taps, lanes))
+            continue
         # An offset outside its window would pass for one in the next row, unless no axis lies further out.
         tells_apart = problem.reduction.routes and w.gap == 1 and (not axis.relative or a == problem.pooled[0])
         is_stepped = stepping is not None and stepping.axis == a
@@ -55,9 +58,24 @@ def _axis_faults(problem: Problem, schedule: Schedule) -> Iterator[str]:
     vector, w, (block, taps, _) = schedule.vector, problem.windows[-1], schedule.axes[-1]
     if vector > problem.vector(SRC, len(problem.axes) - 1):
         yield "the rows are not aligned for such a vector"
-    starts = (w.step, w.first, w.last, w.scale - 1, w.gap - 1) if taps else (block * w.step // w.scale,)
-    if vector > 1 and (any(n % vector for n in starts) or (taps and w.scale * w.gap > 1)):
+    starts: tuple[int, ...] = (
+        (w.step, w.first, w.last, w.scale - 1, w.gap - 1) if taps else (block * w.step // w.scale,)
+    )
+    is_uneven = taps and w.scale * w.gap > 1
+    if problem.reduction.filters:
+        starts, is_uneven = (block * w.step // w.scale, taps * w.dilation // w.scale), block % w.scale > 0
+    if vector > 1 and (is_uneven or any(n % vector for n in starts)):
         yield "the loads of a block do not start on a vector"
+
+
+def _filter_faults(axis: Axis, along: AxisSchedule) -> Iterator[str]:
+    w = axis.windows
+    if along.lanes > 1:
+        yield "a filter takes no lanes"
+    if w.is_untouched and (along.taps or (along.block > 1 and (axis.strides.weights or axis.strides.bias))):
+        yield "a thread's block has one filter"
+    if (along.taps * w.dilation % w.scale if along.block % w.scale == 0 else along.block > 1) > 0:
+        yield "every iteration over a block must meet its taps in the same pattern"
 
 
 def _thread_faults(t: Tiling) -> Iterator[str]:

@@ -14,13 +14,13 @@ from torch import Tensor
 from flagpool import _environment, _internals
 from flagpool._ops.layouts import MASKS, Layout, innermost_channels
 from flagpool._ops.offsets import to_offsets
-from flagpool._ops.operators import FAMILIES, OPERATORS, Form, Operator, Options
+from flagpool._ops.operators import POOL_OPERATORS, POOLS, Form, Operator, Options
 from flagpool._ops.pools import offsets_dtype
 from flagpool._runtime import runner
 from flagpool._torch.stock import aten_op, gradient_from_offsets, outline, safely
 
 _WITHOUT_INDICES = ((False, Form.VALUES), (False, Form.OFFSETS), (True, Form.OFFSETS))
-DEFINED = (*OPERATORS, *(Operator(it, *way) for it in FAMILIES if it.has_offsets for way in _WITHOUT_INDICES))
+DEFINED = (*POOL_OPERATORS, *(Operator(it, *way) for it in POOLS if it.has_offsets for way in _WITHOUT_INDICES))
 
 _TYPES = {
     **dict.fromkeys(("input", "grad_output"), "Tensor"),

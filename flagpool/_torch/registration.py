@@ -14,11 +14,10 @@ from typing import Any
 import torch
 
 from flagpool import _internals
-from flagpool._ops.operators import Family, Form, Operator
+from flagpool._ops.operators import FAMILIES, Family, Form, Operator
 from flagpool._runtime.background import fork_safe_lock
 from flagpool._runtime.native import layout, replay
-from flagpool._runtime.native.layout import Job
-from flagpool._torch import composites, leaves
+from flagpool._torch import composites, convolutions, leaves
 from flagpool._torch.custom_ops import DEFINED, custom_name
 from flagpool._torch.overrides import ORIGIN, is_on_top, overload
 from flagpool._torch.state import STATE, Selection, bits_of
@@ -32,9 +31,9 @@ _SELECT = torch.DispatchKey.BackendSelect
 class Override:
     """Flagpool's Python kernel for one operator at one dispatch key, and perhaps replay's front on top of it."""
 
-    def __init__(self, group: "Group", name: str, key: str, job: Job, kernel: Callable[..., Any]) -> None:
+    def __init__(self, group: "Group", name: str, key: str, kernel: Callable[..., Any]) -> None:
         """`kernel` takes this override, the dispatch keys, and the operator's arguments."""
-        self.group, self.name, self.key, self.job, self._kernel = group, f"aten::{name}", key, job, kernel
+        self.group, self.name, self.key, self._kernel = group, f"aten::{name}", key, kernel
         self._library: torch.library.Library | None = None
         self._beneath: Any = None
         # A thread that has looked up a kernel, and waits for the GIL to run it, crashes if it is freed meanwhile.
@@ -60,7 +59,7 @@ class Override:
         _internals.allow_overrides(self._library)
         self._kept_alive.append(torch.library.get_kernel(self.name, self.key))
         if native:
-            _front(self.name, self.key, self.group.backend, self.job, self.group.bits, beneath)
+            _front(self.name, self.key, self.group.backend, self.group.bits, beneath)
         _internals.forget_dispatch(overload(self.name))
 
     def remove(self) -> None:
@@ -87,7 +86,7 @@ class Override:
     def selection(self) -> Selection | None:
         """What the switch says, if it is on for this operator."""
         selection = STATE.selection
-        if selection.bits & self.group.bits and selection.device_type == self.group.device_type:
+        if self.group.is_wanted():
             self.group.idle_calls = 0
             return selection
         self.group.idle_calls += 1
@@ -97,22 +96,30 @@ class Override:
 
 
 class Group:
-    """The overrides of a family on one kind of device."""
+    """The overrides of an operator and its backward, on one kind of device."""
 
     def __init__(self, family: Family, device_type: str) -> None:
         self.family, self.device_type, self.backend = family, device_type, device_type.upper()
-        self.bits, self.idle_calls, self.patience, self.is_installed = bits_of(family), 0, _FIRST_PATIENCE, False
+        self.bits = bits_of(*[each for each in FAMILIES if each.operator == family.operator])
+        self.idle_calls, self.patience, self.is_installed = 0, _FIRST_PATIENCE, False
         self.overrides = []
         for operator in (Operator(family), Operator(family, backward=True)):
-            job = Job.MAX_BACKWARD if operator.backward and family.has_offsets else Job.LEAF
-            kernel = functools.partial(leaves.leaf, operator)
+            if family.reduction.filters:
+                kernel = functools.partial(convolutions.convolution, operator.backward)
+            else:
+                kernel = functools.partial(leaves.leaf, operator)
             for name in filter(None, (operator.name, operator.out_overload)):
-                self.overrides.append(Override(self, name, self.backend, job, kernel))
-        job = Job.MAX_COMPOSITE if family.has_offsets else Job.MEAN_COMPOSITE
+                self.overrides.append(Override(self, name, self.backend, kernel))
         kernel = functools.partial(composites.max_pool if family.has_offsets else composites.global_average, family)
         # For inference mode at BackendSelect: a kernel at the backend's key would make exports keep a composite whole.
         for key in (f"Autograd{self.backend}", _SELECT.name):
-            self.overrides += [Override(self, name, key, job, kernel) for name in family.composites]
+            self.overrides += [Override(self, name, key, kernel) for name in family.composites]
+
+    def is_wanted(self) -> bool:
+        selection = STATE.selection
+        if self.family.reduction.filters and selection.presumes_replay and replay.STATE.has_failed:
+            return False
+        return bool(selection.bits & self.bits) and selection.device_type == self.device_type
 
     def install(self) -> None:
         for override in self.overrides:
@@ -123,7 +130,7 @@ class Group:
         """Not from under another library's kernel, which may call ours. The next time takes twice as long."""
         with lock:
             self.idle_calls, self.patience = 0, 2 * self.patience
-            if not STATE.selection.bits & self.bits and all(is_on_top(it.name, it.key) for it in self.overrides):
+            if not self.is_wanted() and all(is_on_top(it.name, it.key) for it in self.overrides):
                 self.is_installed = False
                 REGISTRY.ready.clear()
                 for override in self.overrides:
@@ -132,7 +139,7 @@ class Group:
 
 class Registry:
     def __init__(self) -> None:
-        self.groups: dict[tuple[Family, str], Group] = {}
+        self.groups: dict[tuple[str, str], Group] = {}
         self.ready: set[tuple[int, str]] = set()  # the selections whose groups are all installed
         self.fronted: set[str] = set()  # the backends whose operators have replay in front
 
@@ -149,8 +156,10 @@ class Registry:
                     self._put_replay_in_front(backend)
 
     def _install(self, selection: Selection) -> None:
-        groups = [(family, selection.device_type) for family in selection.families]
-        self.groups.update({key: Group(*key) for key in groups if key not in self.groups})
+        groups = {(family.operator, selection.device_type): family for family in selection.families}
+        self.groups.update(
+            {key: Group(it, selection.device_type) for key, it in groups.items() if key not in self.groups}
+        )
         if selection.device_type == "cuda" or replay.STATE.functions:
             self.adopt_replay()
         for key in groups:
@@ -162,21 +171,21 @@ class Registry:
             # While replay was being built, another library may have put its own kernel on top of ours.
             if all(is_on_top(it.name, it.key) for it in group.overrides):
                 group.install()
-        _front("aten::mean.dim", _SELECT.name, backend, Job.LEAF)
+        _front("aten::mean.dim", _SELECT.name, backend)
         for operator in DEFINED:  # compiled graphs call these, and would otherwise enter Python twice for each
             name = f"flagpool::{custom_name(operator)}"
-            _front(name, backend, backend, Job.LEAF)
+            _front(name, backend, backend)
             if operator.form != Form.VALUES:
-                _front(name, f"Autograd{backend}", backend, Job.CUSTOM_AUTOGRAD)
+                _front(name, f"Autograd{backend}", backend)
         self.fronted.add(backend)
 
 
 REGISTRY = Registry()
 
 
-def _front(name: str, key: str, backend: str, job: Job, families: int = 0, beneath: int | None = None) -> None:
+def _front(name: str, key: str, backend: str, families: int = 0, beneath: int | None = None) -> None:
     texts = {"name": name, "key": key, "backend": backend, "origin": f"registered at {ORIGIN}"}
-    site = layout.Site(job=job, families=families, beneath=beneath, **{n: text.encode() for n, text in texts.items()})
+    site = layout.Site(families=families, beneath=beneath, **{n: text.encode() for n, text in texts.items()})
     replay.STATE.functions.withdraw(site.name, site.key)
     if error := replay.STATE.functions.front(site):
         STATE.shortfall = f"native replay could not take {name}: {error.decode().splitlines()[0]}"

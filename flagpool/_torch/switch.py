@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from flagpool import _environment
-from flagpool._ops.operators import FAMILIES, FAMILY_OF, Family
+from flagpool._ops.operators import FAMILIES, FAMILY_OF, FILTERS, Family
+from flagpool._runtime.native import replay
 from flagpool._runtime.native.layout import SHARED
 from flagpool._runtime.runner import RUNTIME
 from flagpool._torch.registration import REGISTRY, lock
@@ -130,7 +131,7 @@ def enable(
     keep_layout: bool = False,
     wait: bool = True,
 ) -> Switch:
-    """Runs PyTorch's pooling on flagpool's kernels. A plain call, a context manager or a decorator.
+    """Runs pools, and convolutions that are filters, on flagpool. A plain call, a context manager or a decorator.
 
     `include` and `exclude` take names from `torch.nn.functional`; a 1D pool shares its switch with the 2D one.
     `keep_layout` makes the 3D pools return channels-last results for channels-last input, in eager code only.
@@ -152,7 +153,7 @@ def is_enabled() -> bool:
 
 def families_named(names: Iterable[str]) -> frozenset[Family]:
     if unknown := [name for name in names if name not in FAMILY_OF]:
-        raise ValueError(f"unknown pooling functions {unknown}; the known ones are {', '.join(FAMILY_OF)}")
+        raise ValueError(f"unknown functions {unknown}; the known ones are {', '.join(FAMILY_OF)}")
     return frozenset(FAMILY_OF[name] for name in names)
 
 
@@ -165,4 +166,10 @@ def _selection(
     include: tuple[str, ...] | None, exclude: tuple[str, ...], keep_layout: bool, waits: bool, device_type: str | None
 ) -> Selection:
     families = (frozenset(FAMILIES) if include is None else families_named(include)) - families_named(exclude)
-    return Selection(families, keep_layout, device_type, waits) if families and device_type else OFF
+    # Without replay, every layer of a network would pay for a trip through Python.
+    presumes_replay = include is None and device_type == "cuda"
+    if presumes_replay and replay.obstacle():
+        families -= frozenset(FILTERS)
+    return (
+        Selection(families, keep_layout, device_type, waits, None, presumes_replay) if families and device_type else OFF
+    )

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import flagpool
-from flagpool._ops.operators import OPERATORS, Options
+from flagpool._ops.operators import POOL_OPERATORS, Options
 from flagpool._runtime.runner import NO_STORAGE
 from flagpool._torch.stock import aten_op
 from tests.cases import DEVICE, assert_ran, instrumented, placed
@@ -80,7 +80,7 @@ def arguments(operator):
     return operator.listed(options, input=image, grad_output=randn(2, 3, *[2] * dims), winners=winners)
 
 
-BACKWARDS = [operator for operator in OPERATORS if operator.backward]
+BACKWARDS = [operator for operator in POOL_OPERATORS if operator.backward]
 SPOILERS = {
     "batch": lambda t: t[:1],
     "channels": lambda t: t[:, :2],
@@ -123,7 +123,7 @@ def test_a_wrong_gradient_raises_and_reaches_no_kernel(operator, fault):
             assert "expected grad_output and indices of shape" not in str(raised.value)
 
 
-WITH_OUT = [operator for operator in OPERATORS if operator.out_overload]
+WITH_OUT = [operator for operator in POOL_OPERATORS if operator.out_overload]
 
 
 def call_with_outs(operator, args, outs):

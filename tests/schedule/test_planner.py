@@ -10,7 +10,7 @@ import pytest
 from benchmark import workloads
 from benchmark.workloads import Workload
 from flagpool._lowering.schedule import ONE_CELL, PLAIN, AxisSchedule, Schedule
-from flagpool._ops.pools import describe
+from flagpool._ops.contract import describe
 from flagpool._problem.operands import DST
 from flagpool._schedule import choose, single
 from flagpool._schedule.device import H100, Device

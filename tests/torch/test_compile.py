@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 import flagpool
 from flagpool._internals import inductor
-from flagpool._ops.operators import OPERATORS
+from flagpool._ops.operators import POOL_OPERATORS
 from flagpool._torch import compile as compiling
 from flagpool._torch.compile import backend
 from flagpool._torch.custom_ops import custom_op
@@ -235,7 +235,7 @@ def test_functional_compiles_into_one_graph():
     assert_matches_the_cpu(results, lambda x: model(x, F), x)
 
 
-@pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
+@pytest.mark.parametrize("operator", POOL_OPERATORS, ids=lambda operator: operator.name)
 def test_opcheck(operator):
     first, *rest = arguments(operator)
     torch.library.opcheck(custom_op(operator), (placed(first, "channels_last").clone().requires_grad_(), *rest, True))

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flagpool
 from benchmark.models import peak_megabytes
-from benchmark.workloads import memory_order
+from benchmark.sweep import memory_order
 from tests.cases import DEVICE, HAS_JIT_TRACE, assert_ran, instrumented, library, operators_of
 from tests.choosers import features, preferring
 

@@ -77,11 +77,25 @@ def _extend(
     scalars: tl.tuple,
     SPEC: tl.constexpr,
 ) -> tl.tuple:
-    """Takes in the cells around some origins. Without a loop those are all, and `part` is void."""
+    """Takes in the cells around some origins, after the iteration `end`. Without a loop those are all."""
     more = SPEC.code.read(tensors, origins, limits, scalars, SPEC)
     if SPEC.block.loops:
         more = SPEC.code.join(part, more, end, SPEC.reduction.loops_in_order, SPEC)
     return more
+
+
+@device_function
+def _prepare(
+    tensors: Tensors, positions: tl.tuple, origins: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr
+) -> Tensors:
+    """Before a thread reads again and again: what it can fetch once."""
+    return tensors
+
+
+@device_function
+def _age(older: tl.tuple, newest: tl.tuple, end: tl.tensor, tensors: Tensors, SPEC: tl.constexpr) -> tl.tuple:
+    """From the parts of the latest 1, 2, ... cells along an axis and of one more, those of the latest 1, 2, 3, ..."""
+    return newest + SPEC.code.join(older, newest * (len(older) // len(newest)), end, SPEC.reduction.in_order, SPEC)
 
 
 @device_function
@@ -134,5 +148,7 @@ class Code:
     read: Any = _read
     join: Any = _join
     extend: Any = _extend
+    prepare: Any = _prepare
+    age: Any = _age
     across_lanes: Any = _across_lanes
     complete: Any = _complete

@@ -1,4 +1,4 @@
-"""A gather, if a pass has raised the flag. Few programs share the work, so that finding it down costs little."""
+"""A gather whose tiles few programs share, so that it costs little to find that the flag is down."""
 
 import triton.language as tl
 
@@ -11,9 +11,8 @@ collected = gather.collected
 
 @device_function
 def program(tensors: Tensors, scalars: tl.tuple, SPEC: tl.constexpr) -> None:
-    if tl.load(tensors.flag) != 0:
-        tiles = number(scalars, static(SPEC.traversal.tiles), SPEC.wide)
-        tile = tl.program_id(0).to(tiles.dtype)
-        while tile < tiles:
-            gather.compute_tile(tensors, tile, scalars, SPEC)
-            tile += tl.num_programs(0)
+    tiles = number(scalars, static(SPEC.traversal.tiles), SPEC.wide)
+    tile = tl.program_id(0).to(tiles.dtype)
+    while tile < tiles:
+        gather.compute_tile(tensors, tile, scalars, SPEC)
+        tile += tl.num_programs(0)

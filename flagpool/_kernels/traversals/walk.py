@@ -34,6 +34,7 @@ def program(tensors: Tensors, scalars: tl.tuple, SPEC: tl.constexpr) -> None:
     first = first_block(tile, scalars, SPEC)
     positions = locate(first, tl.arange(0, SPEC.tile.height), threads, scalars, SPEC.tile.width == 1, SPEC)
     origins, limits = bounds(positions, threads * 0, scalars, SPEC)
+    tensors = SPEC.code.prepare(tensors, positions, origins, scalars, SPEC)
     source = windows_of(scalars, static(SPEC.axes[DEPTH].windows), SPEC.wide).source
 
     TILES: tl.constexpr = SPEC.block.results * SPEC.reduction.fields
@@ -54,8 +55,7 @@ def program(tensors: Tensors, scalars: tl.tuple, SPEC: tl.constexpr) -> None:
             newest = void(tensors.src, SPEC)
             if depth < source:
                 newest = SPEC.code.read(tensors, cells, limits, scalars, SPEC)
-            older, again = kept[: len(kept) - TILES], newest * static(WALK.taps - 1)
-            kept = newest + SPEC.code.join(older, again, depth - 1, SPEC.reduction.in_order, SPEC)
+            kept = SPEC.code.age(kept[: len(kept) - TILES], newest, depth - 1, tensors, SPEC)
         depth += 1
         while (stop <= depth) & (position < end):
             part = kept[:TILES] if WALK.routes else _latest(kept, stop - start, WALK)

@@ -3,6 +3,7 @@
 // With the switch off it calls the kernel beneath both. Otherwise it looks the call up, and repeats it. A new call goes
 // on to Python, which may `remember` what it did. This needs ATen's headers only: no Python.h, and no CUDA toolkit.
 
+#include <ATen/Context.h>
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #if FLAGPOOL_NAMED_TENSORS
@@ -54,6 +55,10 @@ bool has_names(const at::Tensor* tensor) {
   return false;
 }
 
+bool has_names(const Call& call) {
+  return std::any_of(call.tensors.begin(), call.tensors.end(), [](const at::Tensor* tensor) { return has_names(tensor); });
+}
+
 // Subclasses, modes, transforms, other layouts and lazy signs each leave a key of their own in the set.
 bool is_plain(c10::DispatchKeySet keys, const at::Tensor& tensor, c10::DispatchKey backend) {
   const auto others = keys - c10::autograd_dispatch_keyset - c10::default_included_set;
@@ -71,7 +76,6 @@ struct Front : c10::OperatorKernel {
         op(find(name)),
         key(c10::parseDispatchKey(site.key)),
         backend(c10::parseDispatchKey(site.backend)),
-        job(static_cast<Job>(site.job)),
         families(site.families),
         beneath(static_cast<c10::SafeKernelFunction*>(site.beneath)),
         python(op.getComputedKernelForDispatchKey(key)) {}
@@ -89,7 +93,6 @@ struct Front : c10::OperatorKernel {
   const std::string name;
   const c10::OperatorHandle op;
   const c10::DispatchKey key, backend;
-  const Job job;
   const int64_t families;
   const std::unique_ptr<c10::SafeKernelFunction> beneath;
   const c10::SafeKernelFunction python;
@@ -102,105 +105,203 @@ bool is_ours(const c10::OperatorHandle& op, const at::Tensor& tensor) {
   return front && front->python.token_->isValid();
 }
 
-template <class Signature>
-struct AtenFront;
+using Pair = std::tuple<at::Tensor, at::Tensor>;
 
-// Unboxed, so that it costs a call that it passes on next to nothing.
-template <class Result, class... Rest>
-struct AtenFront<Result(const at::Tensor&, Rest...)> final : Front {
+// The front of one of ATen's operators. It is unboxed, so that a call which it passes on costs next to nothing.
+template <class Result, class... Args>
+struct Typed : Front {
   using Front::Front;
-  using Pair = std::tuple<at::Tensor, at::Tensor>;
-  static constexpr bool is_single = std::is_same_v<Result, at::Tensor>, is_pair = std::is_same_v<Result, Pair>;
-  static constexpr bool is_mean = (std::is_same_v<Rest, std::optional<at::ScalarType>> || ...);
 
-  Result operator()(c10::DispatchKeySet keys, const at::Tensor& first, Rest... rest) {
-    if constexpr (is_mean) {
-      return served_mean ? *std::exchange(served_mean, nullptr) : stock(keys, first, rest...);
-    } else {
-      if constexpr (is_single)
-        if (job == Job::MAX_BACKWARD && has_offsets(rest...)) return pool(Form::OFFSETS, keys, first, rest...);
-      if (!is_on()) return stock(keys, first, rest...);
-      if constexpr (is_single) {
-        if (job == Job::MAX_COMPOSITE) return max_composite(keys, first, rest...);
-        if constexpr (std::is_same_v<std::tuple<Rest...>, std::tuple<c10::SymIntArrayRef>>)
-          if (job == Job::MEAN_COMPOSITE) return mean_composite(keys, first, rest...);
-      }
-      if constexpr (is_pair)
-        if (request) return requested(keys, first, rest...);
-      if constexpr (is_single || is_pair) return pool(Form::ATEN, keys, first, rest...);
-      return call(python, keys, first, rest...);  // it writes into given tensors
-    }
+  Result call(const c10::SafeKernelFunction& kernel, c10::DispatchKeySet keys, Args... args) const {
+    return kernel.kernel_.call<Result, Args...>(op, keys, args...);
   }
 
-  Result call(const c10::SafeKernelFunction& kernel, c10::DispatchKeySet keys, const at::Tensor& first, Rest... rest) const {
-    return kernel.kernel_.call<Result, const at::Tensor&, Rest...>(op, keys, first, rest...);
-  }
-
-  Result stock(c10::DispatchKeySet keys, const at::Tensor& first, Rest... rest) const {
-    if (!beneath) return typed.redispatch(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key), first, rest...);
+  Result stock(c10::DispatchKeySet keys, Args... args) const {
+    if (!beneath) return typed.redispatch(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key), args...);
     // If that was another library's and has gone, Python finds the next.
-    return call(beneath->token_->isValid() || !python.token_->isValid() ? *beneath : python, keys, first, rest...);
+    return call(beneath->token_->isValid() || !python.token_->isValid() ? *beneath : python, keys, args...);
   }
 
-  Result pool(Form form, c10::DispatchKeySet keys, const at::Tensor& first, Rest... rest) {
+  // `packed` makes the operator's result of a replay's.
+  template <class Packing>
+  Result take(const Call& made, Form form, Packing packed, c10::DispatchKeySet keys, Args... args) const {
+    Results results;
+    const Outcome outcome = replay(made, results);
+    if (outcome != Outcome::FOR_PYTHON) return outcome == Outcome::DONE ? packed(results) : stock(keys, args...);
+    Miss current{name, made, form};
+    Scoped scope(miss, &current);
+    return call(python, keys, args...);
+  }
+
+  Result pool(Form form, c10::DispatchKeySet keys, Args... args) const {
     Call made = start_call(form);
-    made.add(first), (made.add(rest), ...);
+    (made.add(args), ...);
 #if FLAGPOOL_NAMED_TENSORS
-    if (std::any_of(made.tensors.begin(), made.tensors.end(), has_names)) {  // PyTorch passes no named tensor to a Python kernel
-      Result result = (at::NoNamesGuard(), pool(form, keys, first, rest...));
-      if constexpr (is_pair) std::apply([&](auto&... each) { (at::namedinference::propagate_names(each, first), ...); }, result);
+    if (has_names(made)) {  // PyTorch passes no named tensor to a Python kernel
+      Result result = (at::NoNamesGuard(), pool(form, keys, args...));
+      if constexpr (std::is_same_v<Result, Pair>)
+        std::apply([&](auto&... each) { (at::namedinference::propagate_names(each, *made.tensors[0]), ...); }, result);
       return result;
     }
 #endif
-    if (Results results; replay(made, results)) {
-      if constexpr (is_pair) return {results[0], results[form != Form::VALUES]};  // the composite drops the second
+    const auto packed = [&](Results& results) -> Result {
+      if constexpr (std::is_same_v<Result, Pair>) return {results[0], results[form != Form::VALUES]};  // the composite drops the second
       else return std::move(results[0]);
-    }
-    Miss current{name, made, form};
-    Scoped scope(miss, &current);
-    return call(python, keys, first, rest...);
+    };
+    return take(made, form, packed, keys, args...);
   }
 
-  static bool has_offsets(Rest... rest) {
-    const auto& last = std::get<sizeof...(Rest) - 1>(std::tie(rest...));
-    if constexpr (std::is_same_v<decltype(last), const at::Tensor&>) return last.scalar_type() != at::kLong && is_in_a_max_backward();
-    return false;
-  }
+  const c10::TypedOperatorHandle<Result(Args...)> typed = op.typed<Result(Args...)>();
+};
 
-  // ATen's composite runs as ever, and ATen makes the node. But the leaf is told that nobody has asked for indices.
-  Result max_composite(c10::DispatchKeySet keys, const at::Tensor& image, Rest... rest) {
-    static const auto planar = find("aten::max_pool2d_with_indices"), solid = find("aten::max_pool3d_with_indices");
+template <class Result, class... Args>
+struct Leaf : Typed<Result, Args...> {
+  using Typed<Result, Args...>::Typed;
+
+  Result operator()(c10::DispatchKeySet keys, Args... args) {
+    return this->is_on() ? this->pool(Form::ATEN, keys, args...) : this->stock(keys, args...);
+  }
+};
+
+// An overload that writes into given tensors is left to Python.
+template <class Result, class... Args>
+struct Writing : Typed<Result, Args...> {
+  using Typed<Result, Args...>::Typed;
+
+  Result operator()(c10::DispatchKeySet keys, Args... args) {
+    return this->is_on() ? this->call(this->python, keys, args...) : this->stock(keys, args...);
+  }
+};
+
+// ATen's composite runs as ever, and ATen makes the node. But the leaf is told that nobody has asked for indices.
+template <class Result, class... Args>
+struct MaxComposite : Typed<Result, Args...> {
+  using Typed<Result, Args...>::Typed;
+
+  Result operator()(c10::DispatchKeySet keys, Args... args) {
+    const at::Tensor& image = std::get<0>(std::tie(args...));
+    if (!this->is_on() || !is_plain(keys, image, this->backend) || !is_ours(leaf, image)) return this->stock(keys, args...);
     const bool trains = needs_a_backward(keys, image);
     // A checkpoint may recompute on the other side of the switch, so under hooks we save just what stock saves.
-    if (!is_plain(keys, image, backend) || (trains && at::SavedTensorDefaultHooks::get_hooks(true)) ||
-        !is_ours(name == "aten::max_pool3d" ? solid : planar, image))
-      return stock(keys, image, rest...);
+    if (trains && at::SavedTensorDefaultHooks::get_hooks(true)) return this->stock(keys, args...);
     Request current{trains ? Form::OFFSETS : Form::VALUES};
     Scoped scope(request, &current);
-    Result result = stock(keys, image, rest...);
+    Result result = this->stock(keys, args...);
     if (trains && current.input.defined()) hook(result, current.input, current.has_offsets);
     return result;
   }
 
-  Result requested(c10::DispatchKeySet keys, const at::Tensor& image, Rest... rest) {
-    Request& current = *std::exchange(request, nullptr);
-    Result results = pool(current.form, keys, image, rest...);
-    current.input = image, current.has_offsets = std::get<1>(results).scalar_type() != at::kLong;
+  const c10::OperatorHandle leaf = find(this->name == "aten::max_pool3d" ? "aten::max_pool3d_with_indices" : "aten::max_pool2d_with_indices");
+};
+
+template <class Result, class... Args>
+struct Max : Typed<Result, Args...> {
+  using Typed<Result, Args...>::Typed;
+
+  Result operator()(c10::DispatchKeySet keys, Args... args) {
+    if (!this->is_on()) return this->stock(keys, args...);
+    Request* asked = std::exchange(request, nullptr);
+    Result results = this->pool(asked ? asked->form : Form::ATEN, keys, args...);
+    if (asked) asked->input = std::get<0>(std::tie(args...)), asked->has_offsets = std::get<1>(results).scalar_type() != at::kLong;
     return results;
   }
+};
 
-  // The average is computed first. Then ATen's composite runs, and its `mean` is given that result.
-  Result mean_composite(c10::DispatchKeySet keys, const at::Tensor& image, c10::SymIntArrayRef output_size) {
-    if (!is_plain(keys, image, backend)) return stock(keys, image, output_size);
-    for (const c10::SymInt& size : output_size)
-      if (size != 1) return stock(keys, image, output_size);
-    if (!needs_a_backward(keys, image)) return pool(Form::MEAN, keys, image, output_size);
-    at::Tensor mean = (c10::AutoGradMode(false), pool(Form::MEAN, keys, image, output_size));
-    Scoped scope(served_mean, &mean);
-    return stock(keys, image, output_size);
+// The backward of a forward that saved offsets stays on flagpool after the switch is off.
+template <class Result, class... Args>
+struct MaxBackward : Typed<Result, Args...> {
+  using Typed<Result, Args...>::Typed;
+
+  Result operator()(c10::DispatchKeySet keys, Args... args) {
+    const at::Tensor& winners = std::get<sizeof...(Args) - 1>(std::tie(args...));
+    if (winners.scalar_type() != at::kLong && is_in_a_max_backward()) return this->pool(Form::OFFSETS, keys, args...);
+    return this->is_on() ? this->pool(Form::ATEN, keys, args...) : this->stock(keys, args...);
   }
+};
 
-  const c10::TypedOperatorHandle<Result(const at::Tensor&, Rest...)> typed = op.typed<Result(const at::Tensor&, Rest...)>();
+// A global average is computed first. Then ATen's composite runs, and its `mean` is given that result.
+template <class Result, class... Args>
+struct MeanComposite : Typed<Result, Args...> {
+  using Typed<Result, Args...>::Typed;
+
+  Result operator()(c10::DispatchKeySet keys, const at::Tensor& image, c10::SymIntArrayRef output_size) {
+    const auto is_one = [](const c10::SymInt& size) { return size == 1; };
+    if (!this->is_on() || !is_plain(keys, image, this->backend) || !std::all_of(output_size.begin(), output_size.end(), is_one))
+      return this->stock(keys, image, output_size);
+    if (!needs_a_backward(keys, image)) return this->pool(Form::MEAN, keys, image, output_size);
+    Call made = this->start_call(Form::MEAN);
+    made.add(image), made.add(output_size);
+    Results results;
+    const Outcome outcome = replay(made, results);
+    if (outcome == Outcome::FOR_PYTHON) {
+      Miss current{this->name, made, Form::MEAN};
+      Scoped scope(miss, &current);
+      results[0] = (c10::AutoGradMode(false), this->call(this->python, keys, image, output_size));
+    }
+    Scoped scope(served_mean, outcome == Outcome::FOR_STOCK ? nullptr : &results[0]);
+    return this->stock(keys, image, output_size);
+  }
+};
+
+template <class Result, class... Args>
+struct ServedMean : Typed<Result, Args...> {
+  using Typed<Result, Args...>::Typed;
+
+  Result operator()(c10::DispatchKeySet keys, Args... args) {
+    return served_mean ? std::move(*std::exchange(served_mean, nullptr)) : this->stock(keys, args...);
+  }
+};
+
+// Most convolutions mix channels or are trained. That is told before a key is made.
+bool is_filter(const Front& front, const at::Tensor& weight, bool transposed) {
+  const int64_t dims = weight.dim() - 2, conv1d = front.families & -front.families;
+  if (dims < 1 || dims > 3 || !(shared->families & conv1d << (dims - 1))) return false;
+  if (weight.size(1) != 1 || transposed || weight.requires_grad() || !front.is_on()) return false;
+  // torch.jit.trace records what ATen's own kernel calls, and would miss ours.
+  return !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
+}
+
+// With the settings that decide the layout of stock's result.
+template <class... Args>
+Call filter_call(const Front& front, const Args&... args) {
+  Call made = front.start_call(Form::ATEN);
+  const at::Context& context = at::globalContext();
+  made.add(context.userEnabledCuDNN() << 1 | (context.deterministicCuDNN() || context.deterministicAlgorithms()));
+  (made.add(args), ...);
+  return made;
+}
+
+template <class Result, class... Args>
+struct Filter : Typed<Result, Args...> {
+  using Typed<Result, Args...>::Typed;
+
+  Result operator()(c10::DispatchKeySet keys, Args... args) {
+    const auto& [image, weight, bias, stride, padding, dilation, transposed, output_padding, groups] = std::tie(args...);
+    if (!is_filter(*this, weight, transposed)) return this->stock(keys, args...);
+    const Call made = filter_call(*this, image, weight, bias, stride, padding, dilation, output_padding, groups.expect_int());
+    if (has_names(made)) return this->stock(keys, args...);
+    return this->take(made, Form::ATEN, [](Results& results) { return std::move(results[0]); }, keys, args...);
+  }
+};
+
+template <class Result, class... Args>
+struct FilterBackward : Typed<Result, Args...> {
+  using Typed<Result, Args...>::Typed;
+
+  Result operator()(c10::DispatchKeySet keys, Args... args) {
+    auto arguments = std::tuple<Args...>(args...);
+    auto& [gradient, image, weight, bias_sizes, stride, padding, dilation, transposed, output_padding, groups, wanted] = arguments;
+    if (!is_filter(*this, weight, transposed) || !wanted[0] || wanted[1]) return this->stock(keys, args...);
+    const Call made = filter_call(*this, gradient, image, weight, stride, padding, dilation, output_padding, groups.expect_int());
+    if (has_names(made)) return this->stock(keys, args...);
+    const bool wants_bias = wanted[2];
+    wanted = {false, false, true};
+    const auto packed = [&](Results& results) {
+      Result gradients = wants_bias ? std::apply([&](auto&... each) { return this->stock(keys, each...); }, arguments) : Result();
+      return Result(std::move(results[0]), at::Tensor(), std::get<2>(gradients));
+    };
+    return this->take(made, Form::ATEN, packed, keys, args...);
+  }
 };
 
 // For flagpool's own operators, which compiled code calls whatever the switch says.
@@ -210,7 +311,7 @@ struct CustomFront final : Front {
   void operator()(const c10::OperatorHandle&, c10::DispatchKeySet keys, c10::Stack* stack) {
     const size_t count = op.schema().arguments().size();
     const auto arguments = torch::jit::last(*stack, count);
-    if (job == Job::CUSTOM_AUTOGRAD) {  // it is Python too, and in compiled code has nothing to record
+    if (key != backend) {  // the autograd kernel is Python too, and in compiled code has nothing to record
       for (const c10::IValue& argument : arguments)
         if (argument.isTensor() && needs_a_backward(keys, argument.toTensor())) return python.callBoxed(op, keys, stack);
       at::AutoDispatchBelowAutograd below;
@@ -218,7 +319,7 @@ struct CustomFront final : Front {
     }
     Call made = start_call(Form::ATEN);
     for (const c10::IValue& argument : arguments) made.add_boxed(argument);
-    if (Results results; replay(made, results)) {
+    if (Results results; replay(made, results) == Outcome::DONE) {
       torch::jit::drop(*stack, count);
       for (size_t i = 0; i < op.schema().returns().size(); ++i) stack->emplace_back(std::move(results[i]));
       return;
@@ -229,14 +330,15 @@ struct CustomFront final : Front {
   }
 };
 
-template <class Signature>
-c10::KernelFunction aten_front(const Site& site) {
-  return c10::KernelFunction::makeFromUnboxedFunctor<false, AtenFront<Signature>>(std::make_unique<AtenFront<Signature>>(site));
+template <template <class, class...> class Kind, class Result, class... Args>
+c10::KernelFunction aten_front(const Site& site, Result (*signature)(Args...)) {
+  using Made = Kind<Result, Args...>;
+  return c10::KernelFunction::makeFromUnboxedFunctor<false, Made>(std::make_unique<Made>(site));
 }
 
 c10::KernelFunction front_for(const Site& site) {
-#define FRONT(qualified, Operator) \
-  if (!std::strcmp(site.name, qualified)) return aten_front<at::_ops::Operator::schema>(site);
+#define FRONT(qualified, Operator, Kind) \
+  if (!std::strcmp(site.name, qualified)) return aten_front<Kind>(site, &at::_ops::Operator::call);
   FLAGPOOL_OPERATORS(FRONT)
   return c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<CustomFront>(site));
 }

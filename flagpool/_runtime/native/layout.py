@@ -27,16 +27,6 @@ DTYPES = {  # with their names in C++. A dtype crosses as its place in this tabl
 }
 
 
-class Job(IntEnum):
-    """What a front does, where its operator's signature does not tell."""
-
-    LEAF = 0
-    MAX_BACKWARD = 1
-    MAX_COMPOSITE = 2
-    MEAN_COMPOSITE = 3
-    CUSTOM_AUTOGRAD = 4
-
-
 class Memory(IntEnum):
     """Where a kernel's pointer points. An input or a result adds its number."""
 
@@ -65,7 +55,6 @@ Site = _struct(  # where a front stands
     key=c_char_p,
     backend=c_char_p,  # the key of the tensors that flagpool takes
     origin=c_char_p,  # by which Python knows its own kernels in the dispatcher
-    job=c_int64,
     families=c_int64,  # the bits of the switch that it obeys
     beneath=c_void_p,  # from `kernel_at`, before Python's own kernel was registered
 )
@@ -87,7 +76,7 @@ Plan = _struct(
     dims=c_int64,
     shape=c_int64 * MOST_DIMS,
     strides=c_int64 * MOST_DIMS,
-    results=c_int64,
+    results=c_int64,  # with none, the call goes to the kernel beneath
     dtypes=c_int64 * MOST_RESULTS,
     step_count=c_int64,
     steps=POINTER(Step),
@@ -108,7 +97,7 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(SHARED))  # other threads may still 
 
 
 def declarations() -> str:
-    lines = [f"enum class {kind.__name__} {{{_members(kind)}}};" for kind in (Form, Job, Memory)]
+    lines = [f"enum class {kind.__name__} {{{_members(kind)}}};" for kind in (Form, Memory)]
     for struct in (Shared, Driver, Site, Pointer, Step, Plan):
         lines.append(f"struct {struct.__name__} {{{''.join(_declared(*field) + ';' for field in struct._fields_)}}};")
     for name, (result, *parameters) in FUNCTIONS.items():
@@ -118,9 +107,16 @@ def declarations() -> str:
 
 
 def operators() -> str:
-    """ATen's that can have a front, for a macro X to take each name and its struct in `at::_ops`."""
-    names = ["mean.dim", *(name for it in OPERATORS for name in (it.name, it.out_overload, *it.family.composites))]
-    return " ".join(f'X("aten::{name}", {name.replace(".", "_")})' for name in dict.fromkeys(names) if name)
+    """ATen's that can have a front. A macro X takes the name of each, its struct in `at::_ops`, and its front."""
+    fronts = {"mean.dim": "ServedMean"}
+    for operator in OPERATORS:
+        family, suffix = operator.family, "Backward" * operator.backward
+        fronts[operator.name] = (
+            f"Filter{suffix}" if family.reduction.filters else f"Max{suffix}" if family.has_offsets else "Leaf"
+        )
+        fronts |= {name: "Writing" for name in [operator.out_overload] if name}
+        fronts |= dict.fromkeys(family.composites, "MaxComposite" if family.has_offsets else "MeanComposite")
+    return " ".join(f'X("aten::{name}", {name.replace(".", "_")}, {front})' for name, front in fronts.items())
 
 
 def _members(kind: Any) -> str:

@@ -157,16 +157,18 @@ bool repeat(const Known& plan, const Call& call, Results& finished) {
     }
     if (!launch(plan.own_steps[i], parameters.data(), stream)) return false;
   }
-  __atomic_fetch_add(&shared->replays[plan.slot], 1, __ATOMIC_RELAXED);
   std::swap(results, finished);
   return true;
 }
 
-// False if the call has to go to Python.
-bool replay(const Call& call, Results& results) {
-  if (!call.has_key || shared->is_watched) return false;
+enum class Outcome { DONE, FOR_STOCK, FOR_PYTHON };
+
+Outcome replay(const Call& call, Results& results) {
+  if (!call.has_key || shared->is_watched) return Outcome::FOR_PYTHON;
   const auto known = table.find(call.key());
-  return known && repeat(*known, call, results);
+  if (!known || (known->results && !repeat(*known, call, results))) return Outcome::FOR_PYTHON;
+  __atomic_fetch_add(&shared->replays[known->slot], 1, __ATOMIC_RELAXED);
+  return known->results ? Outcome::DONE : Outcome::FOR_STOCK;
 }
 
 }  // namespace

@@ -36,6 +36,7 @@ class State:
     functions: Any = None  # the library, once it is loaded
     loaded_step: Callable[[Executable, int], Loaded | None] | None = None
     has_started_building: bool = False
+    has_failed: bool = False  # a build
     has_news: bool = False  # a build has ended, and nobody has looked at its result
 
 
@@ -57,7 +58,7 @@ def build() -> None:
     """Returns when the library is there, or cannot be."""
     if not obstacle():
         library.build()
-    STATE.has_news = True
+    STATE.has_failed, STATE.has_news = obstacle() is not None, True
 
 
 def start_building() -> None:
@@ -121,6 +122,11 @@ def remember(slot: int, executable: Executable, inputs: dict[int, int]) -> None:
         steps=steps,
     )
     STATE.functions.remember(plan)
+
+
+def remember_stock(slot: int) -> None:
+    """Likewise: the call goes to the kernel beneath."""
+    STATE.functions.remember(layout.Plan(slot=slot, results=0))
 
 
 def forget(slot: int) -> None:

@@ -17,6 +17,8 @@ _WORTH_TURNING = 1.1  # times less in the buffers, for a max's backward to take 
 
 
 def applies(problem: Problem, device: Device) -> bool:
+    if problem.reduction.filters:
+        return problem.reduction.is_separable
     # A dilated window can miss every cell, and then has no winner to hand on.
     if any(w.dilation > w.source for w in problem.windows):
         return False
@@ -46,7 +48,8 @@ def _orders(problem: Problem, ends_alone: bool) -> list[tuple[int, ...]]:
         has_offsets = not problem.operands[FLAG] and all(problem.axes[a].index_stride for a in inwards)
         saves = _WORTH_TURNING * _buffered(problem, turned) < _buffered(problem, inwards)
         return [turned] * (has_offsets and ends_alone and saves) + [inwards]  # a turned axis needs its own pass
-    if problem.reduction.selects and DST_WINNERS not in problem.written:
+    # The innermost factor has the filter's scale, without which a partial sum could overflow.
+    if problem.reduction.filters or (problem.reduction.selects and DST_WINNERS not in problem.written):
         return [outwards]
     usual = outwards if problem.reduction.selects else inwards
     by_growth = tuple(sorted(usual, key=lambda a: round(problem.windows[a].growth * 4)))
@@ -64,8 +67,8 @@ def _layouts(problem: Problem) -> list[tuple[bool, bool]]:
     strides = [stride for axis in problem.axes if (stride := problem.stride(SRC, axis))]
     if strides != sorted(strides, reverse=True):
         pooled = [problem.axes[a].strides.src for a in problem.pooled]
-        if problem.is_sum or pooled == sorted(pooled, reverse=True):
+        if problem.is_sum or problem.reduction.filters or pooled == sorted(pooled, reverse=True):
             layouts.append((False, True))
-        if not problem.reduction.routes and DST_WINNERS not in problem.written:
+        if not (problem.reduction.routes or problem.reduction.filters) and DST_WINNERS not in problem.written:
             layouts.append((True, False))
     return layouts

@@ -10,7 +10,7 @@ from flagpool._problem.problem import Problem
 from flagpool._problem.windows import ceil_div, power_of_two
 from flagpool._schedule.budget import MAX_PERIOD, can_unroll, most_repeats
 from flagpool._schedule.device import Device
-from flagpool._schedule.options import SHORT, deepened, looped, traversal, with_lanes
+from flagpool._schedule.options import SHORT, deepened, looped, tapped, traversal, with_lanes
 from flagpool._schedule.search import Pick
 from flagpool._schedule.strategies.channels import channel_axis
 
@@ -36,7 +36,8 @@ def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Sc
 
 @functools.lru_cache(maxsize=1)
 def _row_options(problem: Problem) -> list[tuple[AxisSchedule, int]]:
-    return sorted(_along_the_row(problem, len(problem.axes) - 1), key=lambda option: option[0].taps == 0)
+    options = _along_the_row(problem, len(problem.axes) - 1)
+    return list(options) if problem.reduction.filters else sorted(options, key=lambda option: option[0].taps == 0)
 
 
 def _along_the_row(problem: Problem, row: int) -> Iterator[tuple[AxisSchedule, int]]:
@@ -44,6 +45,11 @@ def _along_the_row(problem: Problem, row: int) -> Iterator[tuple[AxisSchedule, i
     w, load, store = problem.windows[row], problem.vector(SRC, row), problem.vector(DST, row)
     if row not in problem.pooled:
         yield PLAIN, 1
+        return
+    if problem.reduction.filters:
+        for along in tapped(w, True, load):
+            starts = along.block * w.step // w.scale, along.taps * w.dilation // w.scale
+            yield along, math.gcd(load, *starts) if along.block % w.scale == 0 else 1
         return
     is_worth_vectors = max(w.step, w.scale) <= MAX_PERIOD and (math.gcd(load, w.step) >= 4 or store == w.scale >= 4)
     if (can_unroll(w, problem.irregular, load) or is_worth_vectors) and (w.overlap or w.taps <= 8 * load):

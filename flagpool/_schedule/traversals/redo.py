@@ -1,4 +1,4 @@
-"""Two launches around passes that hand-made indices can defeat. One lowers a flag, and one looks at it."""
+"""Launches around passes that may not apply, as with hand-made indices. One lowers a flag, and one looks at it."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -37,7 +37,7 @@ class Redo(Traversal):
 
     def arrange(self, t: Tiling) -> None:
         t.programs, t.overreach = min(t.tiles, self.programs), t.schedule.rows * self.programs
-        t.uses_flag = True
+        t.uses_flag = t.needs_the_flag_raised = True
 
     def spec(self, t: Tiling, scalars: ScalarArgs) -> RedoSpec:
         return RedoSpec(scalars.passed(t.tiles))

@@ -25,7 +25,9 @@ _MOST_THREADS = 512
 
 
 def applies(problem: Problem, device: Device) -> bool:
-    return any(problem.windows[a].slides and problem.windows[a].length > 2 for a in problem.pooled[-1:])
+    return not problem.reduction.filters and any(
+        problem.windows[a].slides and problem.windows[a].length > 2 for a in problem.pooled[-1:]
+    )
 
 
 def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Schedule]:
@@ -66,6 +68,8 @@ class Shared(Traversal):
         w, is_one_cell = t.windows[a], schedule.axes[a] == ONE_CELL and (a < t.last or schedule.vector == 1)
         if not (w.slides and w.dilation <= w.source and is_one_cell):
             yield "threads share sliding windows, none of them empty, with one cell in each thread"
+        if problem.reduction.filters:
+            yield "threads cannot share cells that each window weighs differently"
         if t.lanes > 1 or schedule.pack or t.results & (t.results - 1):
             yield "threads that share take no lanes or packed stores, and a power of two of results"
         if self._halo(t) >= t.program_blocks:

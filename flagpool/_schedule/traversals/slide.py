@@ -18,7 +18,7 @@ LONG = 7  # taps, from which a sliding block is worth a loop of its own
 
 def options(problem: Problem) -> list[tuple[AxisSchedule, Traversal]]:
     w = problem.windows[problem.pooled[0]]
-    if not w.slides or w.length < LONG or problem.reduction.routes:
+    if not w.slides or w.length < LONG or problem.reduction.routes or problem.reduction.filters:
         return []
     return [(AxisSchedule(block, taps), Slide()) for block, taps in ((4, 4), (8, 4), (16, 4), (4, 2))]
 
@@ -39,7 +39,11 @@ class Slide(Traversal):
         yield from stepping_faults(t)
         a = t.problem.pooled[0]
         w, along = t.windows[a], t.schedule.axes[a]
-        if t.problem.reduction.routes or not (w.slides and along.taps and 2 <= along.block <= w.length):
+        if (
+            t.problem.reduction.routes
+            or t.problem.reduction.filters
+            or not (w.slides and along.taps and 2 <= along.block <= w.length)
+        ):
             yield "the windows of a sliding block must have a cell in common"
         if any(outer.block > 1 for outer in t.schedule.axes[:a]):
             yield "no block lies outside a sliding one"

@@ -18,6 +18,8 @@ _LONG = 5  # taps, from which a longer stretch pays for the depths that two stre
 
 def options(problem: Problem) -> list[tuple[AxisSchedule, Traversal]]:
     w = problem.windows[problem.pooled[0]]
+    if problem.reduction.filters and not (problem.reduction.is_separable and w.scale == 1):
+        return []
     if not (w.overlap and 2 <= w.taps <= _MOST_TAPS and len(problem.pooled) > 1):
         return []
     lengths = {ceil_div(w.size, max(round(w.size / about), 1)) for about in (8, 16, 32)[: 2 + (w.taps >= _LONG)]}
@@ -55,6 +57,12 @@ class Walk(Traversal):
         a = t.walked_axis
         if t.schedule.axes[a] != ONE_CELL or len(t.axes) == 1 or _taps(t) < 2:
             yield "a walk reads one of several depths at a time, for threads that lie along other axes"
+        if t.problem.reduction.filters and not (t.problem.reduction.is_separable and _has_whole_windows(t)):
+            yield "a filter is walked by factors, in whole windows"
+        if t.windows[a].last <= 0 and _has_whole_windows(t):
+            yield "a walk starts at the source, which its first window must reach"
+        if t.problem.reduction.filters and any(along.taps for along in t.schedule.axes[a + 1 :]):
+            yield "a filter that is walked holds all its weights"
         if t.problem.reduction.routes and not (_has_whole_windows(t) and t.windows[a].slides):
             yield "gradients are routed on a walk only by windows that slide"
         if t.problem.reduction.routes and any(outer.block > 1 for outer in t.schedule.axes[:a]):

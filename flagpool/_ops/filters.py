@@ -1,0 +1,80 @@
+"""Turns a convolution in which each output channel reads one input channel into a problem: a pool with weights."""
+
+import math
+from collections.abc import Sequence
+
+from flagpool._ops.calls import ADDRESSABLE, INT32, TOO_LARGE, Call, Declined, require
+from flagpool._ops.layouts import FLOATS, Layout
+from flagpool._problem.operands import Operand, operands
+from flagpool._problem.problem import Axis, Problem, Strides, simplified
+from flagpool._problem.strides import dense_strides
+from flagpool._problem.windows import Windows, fixed, untouched, whole
+
+
+def describe(call: Call) -> tuple[Problem, tuple[Layout, ...]]:
+    """The problem, and the layout of its result."""
+    image, weight, bias, backward = call.input, call.weight, call.bias, call.operator.backward
+    assert weight
+    windows = _checked_windows(call, weight)
+    batch, channels, filters = *image.shape[:2], weight.shape[0]
+    filtered_shape = (batch, filters, *[w.size for w in windows])
+    require(call.grad_output is None or call.grad_output.shape == filtered_shape)
+    shape = tuple(image.shape) if backward else filtered_shape
+    result = Layout(shape, dense_strides(shape, 1 if call.is_channels_last else None), image.dtype, image.device)
+
+    # The output's channels are two axes: the input's channel, and which of its filters.
+    src, dst, each = call.source.strides, result.strides, filters // channels
+    by_filter = Strides(weights=weight.strides[0], bias=bias.strides[0] if bias else 0)
+    by_filter = by_filter._replace(src=src[1]) if backward else by_filter._replace(dst=dst[1])
+    by_channel = Strides(*[each * stride for stride in by_filter])
+    by_channel = by_channel._replace(dst=dst[1]) if backward else by_channel._replace(src=src[1])
+    of_filters = Axis(whole(each) if backward and each > 1 else untouched(each), by_filter)
+    of_channels = Axis(untouched(channels), by_channel)
+    spatial = [_axis(w, Strides(src[a], dst[a], weights=weight.strides[a]), backward) for a, w in enumerate(windows, 2)]
+    if not call.is_channels_last:
+        axes = [of_channels, of_filters, *spatial]
+    else:
+        axes = [of_filters, *spatial, of_channels] if backward else [*spatial, of_channels, of_filters]
+    kind = FLOATS[image.dtype]
+    tensors = operands(
+        src=Operand(kind, call.source.aligned),
+        dst=Operand(kind),
+        weights=Operand(kind, aligned=False),
+        bias=Operand(kind, aligned=False) if bias else None,
+    )
+    of_the_batch = Axis(untouched(batch), Strides(src[0], dst[0]))
+    if all(axis.windows.is_untouched for axis in axes):
+        raise Declined("a window of one cell")
+    return simplified(Problem(call.operator.reduction, (of_the_batch, *axes), tensors)), (result,)
+
+
+def _axis(windows: Windows, strides: Strides, backward: bool) -> Axis:
+    """A backward meets the taps from the last to the first."""
+    last = (windows.side - 1) * strides.weights
+    strides = strides._replace(weights=0 if not last else -strides.weights if backward else strides.weights)
+    return Axis(windows.transposed() if backward else windows, strides, first_weight=last * backward)
+
+
+def _checked_windows(call: Call, weight: Layout) -> Sequence[Windows]:
+    image, dims = call.input, call.operator.family.dims
+    if image.dtype not in FLOATS:
+        raise Declined(f"dtype {image.dtype}")
+    others = [tensor for tensor in (weight, call.bias, call.grad_output) if tensor]
+    require(all((tensor.dtype, tensor.device) == (image.dtype, image.device) for tensor in others))
+    require(len(image.shape) == dims + 2 and image.shape[1] == call.options.groups)
+    if 0 in image.shape or 0 in weight.shape:
+        raise Declined("an empty tensor")
+    require(weight.shape[0] % image.shape[1] == 0 and (call.bias is None or call.bias.shape == weight.shape[:1]))
+    require(len(call.options.stride) > 0 and len(call.options.output_padding) in (1, dims))
+    require(not any(call.options.output_padding))
+    options = call.options._replace(kernel_size=weight.shape[2:]).spelled_out(dims)
+    lists = options.kernel_size, options.stride, options.padding, options.dilation
+    require(all(len(values) == dims for values in lists))
+    windows = []
+    for size, k, s, p, d in zip(image.shape[2:], *lists, strict=True):
+        require(min(s, d) > 0 and p >= 0 and max(s, p, k * d) in INT32)
+        windows.append(fixed(size, k, s, p, d, ceil_mode=False))
+        require(windows[-1].size > 0)
+    if image.shape[0] * weight.shape[0] * math.prod(w.size for w in windows) >= ADDRESSABLE:
+        raise Declined(TOO_LARGE)
+    return windows

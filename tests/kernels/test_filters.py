@@ -1,0 +1,96 @@
+"""Convolutions that mix no channels, by every way through the kernels, and seeded random ones."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+import flagpool
+from flagpool._runtime import executable
+from tests.cases import DEVICE, DTYPES, assert_ran, instrumented
+from tests.choosers import features
+from tests.filters import CONVOLUTIONS, Filter, check
+from tests.paths import FILTERS
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_path(name):
+    case = FILTERS[name]
+    plans = check(case)
+    assert set(case.wants) - {"by_axes", "by_factors"} <= set().union(
+        *(features(it) for plan in plans for it in plan.passes)
+    )
+    assert (len(plans[0].passes) > 3, len(plans[0].passes) > 2) == ("by_axes" in case.wants, "by_factors" in case.wants)
+    check(replace(case, weights=f"{case.weights} special", wide=True, seed=len(name)))
+
+
+@pytest.mark.parametrize(
+    ("weights", "dtype", "factors"),
+    [
+        ("box", "float16", True),
+        ("gaussian", "float32", True),
+        ("separable", "float32", True),
+        ("narrow", "float32", True),  # its corners underflow
+        ("separable", "float64", True),
+        ("gaussian", "bfloat16", False),  # it was rounded after the product
+        ("random", "float32", False),
+        ("box special", "float32", False),
+    ],
+)
+def test_weights_that_factor_are_told_from_those_that_do_not(weights, dtype, factors, monkeypatch):
+    def kept(*args):
+        made.append(empty(*args))
+        return made[-1]
+
+    made, empty = [], executable.allocator(torch.device(DEVICE))
+    monkeypatch.setattr(executable, "allocator", lambda device: kept)
+    case = Filter(
+        (1, 40, 5, 7), (5, 7), weights=weights, dtype=dtype, options={"padding": 1}, wants=("by_factors",), seed=1399
+    )
+    with instrumented(case.chooser, guarded=False), flagpool.enable(include=CONVOLUTIONS):
+        case.convolve(*case.placed(*case.tensors()))
+    assert_ran("convolution")
+    assert made[-1][:128].any().item() != factors
+
+
+def draw(seed):
+    rng, grown = random.Random(seed), 3 if DEVICE == "cuda" else 1
+    dims = rng.choice([1, 2, 2, 2, 3])
+    kernel = [rng.choice({1: [2, 3, 4, 9, 30], 2: [1, 2, 3, 3, 4, 5, 7], 3: [1, 2, 3, 3]}[dims]) for _ in range(dims)]
+    kernel[-1] = max(kernel[-1], 2)
+    stride, dilation = ([rng.choice(values) for _ in kernel] for values in ([1] * 5 + [2, 2, 3, 9], [1] * 5 + [2, 3]))
+    padding = [rng.choice([0, k // 2, k // 2, k + 1]) for k in kernel]
+    spatial = [
+        d * (k - 1) + rng.randint(1, grown * {1: 40, 2: 8, 3: 3}[dims]) for k, d in zip(kernel, dilation, strict=True)
+    ]
+    spatial[-1] += -spatial[-1] % rng.choice([1, 4, 8])
+    layouts = (
+        ["contiguous"] * 3 + ["sliced", {"permute": rng.sample(range(dims + 2), dims + 2)}] + ["channels_last"] * 2
+    )
+    return Filter(
+        (rng.randint(1, 2), rng.choice([1, 1, 2, 3, 4, 8]), *spatial),
+        tuple(kernel),
+        {"stride": stride, "padding": padding, "dilation": dilation},
+        weights=rng.choice(["random", "box", "gaussian", "separable", "separable"]) + " special" * (rng.random() < 0.2),
+        multiplier=rng.choice([1, 1, 1, 2, 3]),
+        weight_layout=rng.choice([*layouts, "shared", "shared"]),
+        bias=rng.random() < 0.3,
+        layout=rng.choice(layouts),
+        gradient=rng.choice([*layouts, "expanded"]),
+        dtype=rng.choice([*DTYPES, "float32"]),
+        special=rng.random() < 0.5,
+        offset=rng.choice([0] * 6 + [1]),
+        wants=rng.choice([None, (), ("by_factors",), "any", "any", "any"]),
+        wide=rng.random() < 0.1,
+        seed=seed,
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("--cases") or (150 if DEVICE == "cuda" else 40)))
+
+
+def test_random(seed):
+    check(draw(seed))

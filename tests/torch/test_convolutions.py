@@ -1,0 +1,163 @@
+"""Filters are a drop-in, and every other convolution is left alone."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import flagpool
+from flagpool._runtime.native import replay
+from flagpool._runtime.runner import AS_FAST, RUNTIME
+from flagpool._torch import switch
+from flagpool._torch.state import STATE
+from tests.cases import DEVICE, assert_ran, instrumented, placed
+from tests.choosers import preferring
+from tests.filters import CONVOLUTIONS, OPERATORS
+from tests.ops.test_errors import outcome
+from tests.routes import without_python
+from tests.torch import test_drop_in
+from tests.torch.test_compile import _fresh_dynamo, assert_matches_the_cpu, both_ways  # noqa: F401
+
+
+def enable():
+    return flagpool.enable(include=CONVOLUTIONS)
+
+
+def randn(*shape, **options):
+    return torch.randn(shape, device=DEVICE, dtype=torch.float64, **options)
+
+
+WITHOUT_ITS_INPUT = (test_drop_in.editing_the_input, test_drop_in.two_backwards)  # stock saves it, and so raises
+
+
+@test_drop_in.quietly
+@pytest.mark.parametrize("dims", [1, 2])
+def test_as_stock(dims, route):
+    weight, shape = randn(2, 1, *[3] * dims), (1, 2, *[4] * dims)
+    for scenario in (each for each in test_drop_in.SCENARIOS if each not in WITHOUT_ITS_INPUT):
+        x, convolve = randn(*shape), lambda x: getattr(F, f"conv{dims}d")(x, weight, groups=2)
+        stock = scenario(convolve, x.clone(), contextlib.nullcontext)
+        test_drop_in.assert_same(scenario(convolve, x.clone(), enable), stock)
+        is_traced = scenario is test_drop_in.traced_by_jit  # the trace holds the operator beneath ours
+        assert_ran(*OPERATORS[is_traced : 2 if test_drop_in.SCENARIOS[scenario] == "both" else 1])
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_same_padding_an_unbatched_input_and_a_trained_bias(route):
+    def step():
+        y = F.conv2d(x, weight, bias, padding="same", dilation=(1, 2), groups=2)
+        return y, torch.autograd.grad(y, (x, bias), y)
+
+    x, weight, bias = randn(2, 6, 7, requires_grad=True), randn(4, 1, 4, 2), randn(4, requires_grad=True)
+    with enable():
+        planned = step()
+        with without_python() if route == "native" else contextlib.nullcontext():
+            replayed = step()
+    assert_ran(*OPERATORS)
+    torch.testing.assert_close([planned, replayed], [step()] * 2, check_stride=True)
+
+
+@pytest.mark.gpu
+def test_autocast():
+    x, weight = randn(2, 3, 16, 16).float(), randn(3, 1, 5, 5).float()
+    with enable(), torch.autocast("cuda"):
+        y = F.conv2d(x, weight, groups=3)
+    assert_ran("convolution")
+    torch.testing.assert_close(y, F.conv2d(x.half().double(), weight.half().double(), groups=3).half())
+
+
+OTHERS = {
+    "trained": lambda x: F.conv2d(x, randn(2, 1, 3, 3, requires_grad=True), groups=2),
+    "mixing channels": lambda x: F.conv2d(x, randn(1, 2, 3, 3)),
+    "transposed": lambda x: F.conv_transpose2d(x, randn(2, 1, 3, 3), groups=2),
+    "excluded": lambda x: F.conv1d(x[0, None, :, 0], randn(2, 1, 3), groups=2),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_another_convolution_has_the_same_bits_and_is_not_listed(name, route):
+    def step():
+        torch.manual_seed(0)
+        return both_ways(OTHERS[name], randn(1, 2, 6, 6))
+
+    with flagpool.enable(include="conv2d"), without_python() if route == "native" else contextlib.nullcontext():
+        ours = step()
+    assert_ran()
+    torch.testing.assert_close(ours, step(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: F.conv2d(randn(1, 2, 4, 4), randn(2, 1, 5, 5), groups=2),
+        lambda: F.conv2d(randn(1, 2, 4, 4), randn(2, 1, 3, 3)),
+        lambda: F.conv2d(randn(1, 2, 4, 4), randn(3, 1, 3, 3), groups=2),
+        lambda: F.conv2d(randn(1, 2, 4, 4), randn(2, 1, 3, 3), randn(3), groups=2),
+        lambda: F.conv2d(randn(1, 1, 4, 4), randn(1, 1, 3, 3).float()),
+        lambda: F.conv2d(randn(1, 1, 4, 4), randn(1, 1, 3, 3), padding=-1),
+        lambda: F.conv2d(randn(1, 1, 4, 4), randn(1, 1, 3, 3), stride=0),
+        lambda: F.conv2d(placed(randn(1, 2, 4, 4), "channels_last"), randn(2, 1, 3, 3), stride=(1, 1, 1), groups=2),
+        lambda: F.conv2d(randn(0, 1, 4, 4), randn(1, 1, 3, 3)),
+        lambda: torch.convolution(randn(1, 1, 4), randn(1, 1, 3, 3), None, [1], [0], [1], False, [0], 1),
+    ],
+)
+def test_an_invalid_or_empty_call_is_stocks(call):
+    with instrumented() as plans, enable():
+        ours = outcome(call)
+    assert (ours, plans) == (outcome(call), [])
+
+
+def test_a_weight_may_change_between_calls_and_inside_a_cuda_graph(route):
+    x, weight = randn(1, 1, 9, 9), torch.ones(1, 1, 3, 3, device=DEVICE, dtype=torch.float64)
+    with instrumented(preferring("by_factors"), guarded=False), enable():
+        result = F.conv2d(x, weight)
+        if DEVICE == "cuda":
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                result = F.conv2d(x, weight)
+        for change in (torch.Tensor.normal_, torch.Tensor.zero_, lambda it: it.fill_(2)):
+            change(weight.data)
+            result = graph.replay() or result if DEVICE == "cuda" else F.conv2d(x, weight)
+            torch.testing.assert_close(result.cpu(), torch.conv2d(x.cpu() + 0, weight.cpu().requires_grad_()).detach())
+    assert_ran("convolution")
+
+
+def test_without_replay_convolutions_are_taken_only_by_name(monkeypatch):
+    def filters(**selection):
+        switch._selection.cache_clear()
+        with flagpool.enable(**selection):
+            return {family.name for family in STATE.selection.families if family.reduction.filters}
+
+    monkeypatch.setattr(switch._environment, "device_type", lambda: "cuda")
+    monkeypatch.setattr(switch.REGISTRY, "prepare", lambda selection: None)
+    monkeypatch.setattr(replay, "obstacle", lambda: None)
+    assert filters(exclude="conv1d") == {"conv2d", "conv3d"}
+    monkeypatch.setattr(replay, "obstacle", lambda: "there is no C++ compiler")
+    assert (filters(), filters(include=["conv3d", "avg_pool3d"])) == (set(), {"conv3d"})
+    switch._selection.cache_clear()
+
+
+@pytest.mark.gpu
+@pytest.mark.own_choices
+def test_a_frozen_layer_in_channels_last_causes_no_compile(native):
+    layer = nn.Conv2d(144, 144, 3, padding=1, groups=144).to("cuda", torch.half, memory_format=torch.channels_last)
+    x = torch.randn(64, 56, 56, 144, device="cuda", dtype=torch.half).permute(0, 3, 1, 2)
+    with instrumented(guarded=False) as plans, flagpool.enable():
+        layer.requires_grad_(False)(x)
+        with without_python():
+            layer(x)
+    assert (plans, flagpool.report()["convolution"].handed_back) == ([], {AS_FAST: 2})
+
+
+def test_compiled_code_takes_filters_and_leaves_trained_layers(monkeypatch):
+    def model(x):
+        blurred = F.conv2d(x, blur.to(x), padding=2, groups=2)
+        return F.conv2d(blurred, (2 * trained).to(x), groups=2)
+
+    monkeypatch.setattr(RUNTIME, "trained_shapes", set())
+    x, blur, trained = randn(1, 2, 8, 8), randn(2, 1, 5, 5), randn(2, 1, 3, 3, requires_grad=True)
+    with instrumented(guarded=False), enable():
+        results = both_ways(torch.compile(model, fullgraph=True), x)
+    assert [(calls.ran, calls.handed_back.total()) for calls in flagpool.report().values()] == [(1, 0)] * 2
+    assert_matches_the_cpu(results, model, x)
