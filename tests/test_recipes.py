@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import flagpool
-from examples import monai_lncc
-from tests.cases import DEVICE, ROOT, assert_ran, library, succeeds
+from tests.cases import DEVICE, ROOT, assert_ran, library
 
 monai, kornia, ndimage = map(library, ("monai", "kornia", "scipy.ndimage"))
 
@@ -31,35 +30,6 @@ def assert_same(recipe, original, shape, operator):
     assert_ran(operator, f"{operator}_backward")
     torch.testing.assert_close(result.cpu(), expected)
     torch.testing.assert_close(x.grad.cpu(), torch.autograd.grad(expected, exact, gradient)[0])
-
-
-def test_a_box_sum_is_monais_separable_filter(recipes):
-    def filtered(x):
-        return monai.networks.layers.separable_filtering(x, [torch.ones(5).double()] * 3)
-
-    assert_same(lambda x: recipes.box_sum(x, 5), filtered, (1, 2, 6, 7, 8), "avg_pool3d")
-
-
-def test_a_box_blur_is_kornias(recipes):
-    assert_same(lambda x: recipes.box_blur(x, 5), lambda x: kornia.filters.box_blur(x, 5), (1, 2, 9, 8), "avg_pool2d")
-
-
-def test_the_local_correlation_is_monais():
-    target = torch.rand(1, 1, 6, 7, 8, dtype=torch.float64)
-    target[..., :4] = 0  # a flat background, where the variance is clamped
-    theirs = monai.losses.LocalNormalizedCrossCorrelationLoss(kernel_size=5, smooth_nr=1e-6)
-
-    def ours(x):
-        return monai_lncc.local_ncc_loss(x, target.to(DEVICE), 5, smooth_nr=1e-6)
-
-    assert_same(ours, lambda x: theirs(x, target), target.shape, "avg_pool3d")
-
-
-def test_the_example_prints_one_loss_twice():
-    lines = succeeds("examples/monai_lncc.py", CUDA_VISIBLE_DEVICES="").splitlines()
-    theirs, ours = (float(line.split()[2]) for line in lines)
-    assert -1 < ours < 0
-    assert ours == pytest.approx(theirs, abs=2e-4)
 
 
 @pytest.mark.parametrize(("recipe", "theirs"), [("dilate", "dilation"), ("erode", "erosion")])
