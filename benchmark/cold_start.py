@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import flagpool
 from benchmark import models
 from benchmark.workloads import scan_shapes
+from flagpool._runtime.policy import FLEETING
 
 
 def sizes():
@@ -66,5 +67,6 @@ if __name__ == "__main__":
     with switch():
         times = [timed for call in calls for timed in seconds(*call)]
     assert bool(flagpool.report()) != name.endswith("PyTorch")
-    assert "wait=False" in name or not any(calls.handed_back for calls in flagpool.report().values())
+    reasons = {reason for calls in flagpool.report().values() for reason in calls.handed_back}
+    assert "wait=False" in name or reasons <= {FLEETING}
     print(json.dumps(times))

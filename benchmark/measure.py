@@ -7,7 +7,7 @@ import torch
 
 import flagpool
 from benchmark import peers, timing
-from flagpool._runtime.runner import AS_FAST
+from flagpool._runtime.policy import AS_FAST
 
 
 @functools.lru_cache(maxsize=1)  # the directions of a workload come one after the other

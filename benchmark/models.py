@@ -27,6 +27,18 @@ def vgg():
     return _torchvision().vgg16()
 
 
+def inception():
+    return _torchvision().inception_v3(aux_logits=False, init_weights=False)
+
+
+def mobilenet():
+    return _torchvision().mobilenet_v2()
+
+
+def resnet_d():
+    return importlib.import_module("timm").create_model("resnet50d")
+
+
 def poolformer():
     return importlib.import_module("timm").create_model("poolformer_s12")
 
@@ -94,6 +106,15 @@ def segmenter():
             return F.cross_entropy(model(x), (x[:, 0] > 0).long())
 
     return list(model.parameters()), loss
+
+
+def centerline_dice():
+    """MONAI's loss for vessels, whose soft skeletons are chains of max pools."""
+    dice = importlib.import_module("monai.losses").SoftclDiceLoss(iter_=3)
+    logits = torch.randn(2, 2, 96, 96, 96, device="cuda", requires_grad=True)
+    target = F.one_hot((F.avg_pool3d(torch.randn_like(logits[:, 0]), 5, 1, 2) > 0).long()).movedim(-1, 1)
+    target = target.float().contiguous()
+    return [logits], lambda: dice(logits.softmax(1), target)
 
 
 def peak_megabytes(work):

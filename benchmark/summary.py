@@ -50,7 +50,22 @@ def main_rows(rows):
 
 def unseen_rows(rows):
     """Those of `field.json` and of the random sweep."""
-    return [row for row in rows if "workload" in row and row["set"] != "listed"]
+    return [row for row in rows if row.get("set") in ("field", "sweep")]
+
+
+def filter_rows(rows):
+    return [row for row in rows if "filters" in row.get("set", "")]
+
+
+def filter_means(rows):
+    lines = []
+    for (name, group, direction), members in sorted(grouped(rows, "set", "group", "direction").items()):
+        ratios, gains = ([row[a] / row[b] for row in members] for a, b in (("flagpool", "floor"), ("aten", "flagpool")))
+        line = {"filters": f"{group}, {'listed' if name == 'filters' else 'random'}", "direction": direction}
+        line |= {"count": len(members), "handed back": sum("handed back" in row for row in members)}
+        line |= {"x floor": f"{geometric_mean(ratios):.1f}", "worst": f"{max(ratios):.1f}"}
+        lines.append({**line, "speed-up over aten": f"{geometric_mean(gains):.1f}", "least": f"{min(gains):.2f}"})
+    return lines
 
 
 def details(rows):
@@ -130,7 +145,7 @@ def losses(rows):
             "its µs": row[peer],
         }
         for peer in PEERS
-        for row in main_rows(rows) + unseen_rows(rows)
+        for row in main_rows(rows) + unseen_rows(rows) + filter_rows(rows)
         if is_timed(row, peer) and row["flagpool"] > 1.05 * row[peer]
     ]
 
@@ -142,7 +157,8 @@ def sections(rows):
     for (title,), members in grouped([row for row in rows if "table" in row], "table").items():
         found[title] = [{key: value for key, value in row.items() if key not in ("table", "commit")} for row in members]
     found |= {"field and sweep": details(unseen_rows(rows)), "spread, field and sweep": spread(unseen_rows(rows))}
-    found |= {"losses": losses(rows), "geometric means": means(main_rows(rows))}
+    found |= {"filters": details(filter_rows(rows)), "means, filters": filter_means(filter_rows(rows))}
+    found |= {"behind a peer": losses(rows), "geometric means": means(main_rows(rows))}
     return {title: members for title, members in found.items() if members}
 
 

@@ -47,6 +47,40 @@ def test_host_cost(record, name, backward):
     record({"table": "host", "call": name + " and its backward" * backward, **times, "ratio": round(1 / speed_up, 2)})
 
 
+def test_an_ordinary_convolution(record):
+    layer, x = torch.nn.Conv2d(4, 4, 3).cuda(), torch.randn(1, 4, 8, 8, device="cuda")
+
+    def calls():
+        for _ in range(250):
+            layer(x)
+
+    stock, ours, speed_up = timing.paired(calls, calls, 41, flagpool.enable)
+    times = {"PyTorch µs": round(stock / 250 * 1e6, 1), "flagpool µs": round(ours / 250 * 1e6, 1)}
+    record({"table": "host", "call": "Conv2d(4, 4, 3), not a filter", **times, "ratio": round(1 / speed_up, 2)})
+
+
+_SWITCH = """
+import json, timeit, torch, torch.nn.functional as F
+x = torch.randn(1, 2, 8, 8, 8, device="cuda")
+calls = [lambda: F.avg_pool3d(x, 2), lambda: F.max_pool3d(x, 2), lambda: F.adaptive_avg_pool3d(x, 1)]
+def least(call):
+    return min(timeit.repeat(call, number=200, repeat=60)) / 200
+def block():
+    with flagpool.enable():
+        pass
+stock = [least(call) / least(x.neg) for call in calls]  # against a call that flagpool never takes, as the CPU drifts
+import flagpool
+seconds = least(block)
+print(json.dumps([seconds, max(least(call) / least(x.neg) / before for call, before in zip(calls, stock))]))
+"""
+
+
+def test_the_switch(record):
+    """In a process of its own, which has yet to register anything."""
+    block, ratio = json.loads(subprocess.check_output([sys.executable, "-c", _SWITCH]))
+    record({"table": "switch", "a block, µs": round(block * 1e6, 1), "a call while off, x stock": round(ratio, 3)})
+
+
 def first_calls(number, cache):
     command, environment = [sys.executable, "-m", "benchmark.cold_start", str(number)], {"TRITON_CACHE_DIR": str(cache)}
     times = json.loads(subprocess.check_output(command, env=os.environ | environment, cwd=Path(__file__).parent.parent))

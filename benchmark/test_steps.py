@@ -9,20 +9,22 @@ import torch
 
 import flagpool
 from benchmark import models, timing
-from examples import monai_lncc, registration, ssim
-from tests.cases import library
+from examples import registration, ssim
 
 PROGRAMS = {  # with the learning rate, and how closely the losses must agree
     "registration, local NCC": (registration.problem, 1e-3, 1e-3),
     "3D SSIM fit": (ssim.problem, 1e-2, 1e-3),
     "S3D": (functools.partial(models.classifier, models.s3d, (8, 3, 64, 224, 224)), 1e-5, 3e-2),
     "PoolFormer-S12": (functools.partial(models.classifier, models.poolformer, (128, 3, 224, 224)), 1e-5, 3e-2),
+    "Inception-v3": (functools.partial(models.classifier, models.inception, (64, 3, 299, 299)), 1e-5, 3e-2),
+    "ResNet-50-D": (functools.partial(models.classifier, models.resnet_d, (64, 3, 224, 224)), 1e-5, 3e-2),
+    "MONAI's clDice loss": (models.centerline_dice, 1e-2, 1e-3),
     "3D U-Net": (models.segmenter, 1e-5, 3e-2),
 }
 
 
 def train(problem, rate, steps=12):
-    """The losses, the median milliseconds of a step after the first three, and those for which the GPU is busy."""
+    """The losses, the median milliseconds of a step after the first three, those of the GPU alone, and the step."""
     torch.manual_seed(0)
     parameters, loss = problem()
     optimizer, losses, times = torch.optim.Adam(parameters, lr=rate, fused=True), [], []
@@ -40,34 +42,24 @@ def train(problem, rate, steps=12):
         step()
         torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
-    busy = timing.without_the_host(step)
-    return [value.item() for value in losses], round(statistics.median(times[3:]) * 1e3, 2), round(busy * 1e3, 2)
+    seconds = statistics.median(times[3:]), timing.without_the_host(step)
+    return [value.item() for value in losses], *(round(each * 1e3, 2) for each in seconds), step
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_step(record, name):
     problem, rate, tolerance = PROGRAMS[name]
     run = functools.partial(train, problem, rate)
-    stock_losses, stock, _ = run()
+    stock_losses, stock, stock_busy, _ = run()
     flagpool.report(reset=True)
     with flagpool.enable():
-        losses, ours, busy = run()
+        losses, ours, busy, step = run()
     assert flagpool.report()
     assert not any(calls.handed_back for calls in flagpool.report().values())
     assert losses == pytest.approx(stock_losses, rel=tolerance)
-    row = {"PyTorch ms": stock, "flagpool ms": ours, "speed-up": round(stock / ours, 2), "flagpool GPU ms": busy}
-    record({"table": "steps", "program": name, **row})
-
-
-def test_monais_loss_as_pools(record):
-    theirs = library("monai.losses").LocalNormalizedCrossCorrelationLoss(kernel_size=7).cuda()
-    pred, target = monai_lncc.volumes()
-    losses = (lambda: theirs(pred, target), lambda: monai_lncc.local_ncc_loss(pred, target, 7))
-    steps = (lambda loss=loss: torch.autograd.grad(loss(), pred) for loss in losses)
-    stock, ours, speed_up = timing.paired(*steps, 11, flagpool.enable)
-    assert losses[1]().item() == pytest.approx(losses[0]().item(), rel=1e-2)  # a convolution may round to TF32
-    row = {"PyTorch ms": round(stock * 1e3, 2), "flagpool ms": round(ours * 1e3, 2), "speed-up": round(speed_up, 2)}
-    record({"table": "steps", "program": "MONAI's local NCC, rewritten as pools", **row})
+    row = {"PyTorch ms": stock, "flagpool ms": ours, "speed-up": round(stock / ours, 2)}
+    estimate = {"compare's estimate": round(flagpool.compare(step).speed_up, 2)}
+    record({"table": "steps", "program": name, **row, "on the GPU alone": round(stock_busy / busy, 2), **estimate})
 
 
 HOST_BOUND = {
@@ -94,10 +86,29 @@ def test_a_step_that_waits_for_the_host(record, name):
     record({"table": "small steps", "program": name, **times, "speed-up": round(speed_up, 3)})
 
 
+def test_inference_with_frozen_depthwise_layers(record):
+    for name, (layout, dtype) in {
+        "float32": (torch.contiguous_format, torch.float32),
+        "float16, channels-last": (torch.channels_last, torch.float16),
+    }.items():
+        model = models.mobilenet().to("cuda", dtype, memory_format=layout).eval().requires_grad_(False)
+        step = functools.partial(model, torch.randn(32, 3, 224, 224, device="cuda").to(dtype, memory_format=layout))
+        stock, ours, speed_up = timing.paired(step, step, 61, flagpool.enable)
+        times = {"PyTorch ms": round(stock * 1e3, 2), "flagpool ms": round(ours * 1e3, 2)}
+        program = f"MobileNetV2 inference, batch 32, {name}"
+        record({"table": "small steps", "program": program, **times, "speed-up": round(speed_up, 3)})
+
+
 def test_peak_memory(record):
     def dilation():
         x = torch.randn(8, 64, 32, 56, 56, device="cuda", dtype=torch.float16)
         return lambda: torch.nn.functional.max_pool3d(x, 3, 1, 1)
+
+    def second_order():
+        x = torch.randn(32, 64, 112, 112, device="cuda", requires_grad=True)
+        return lambda: torch.autograd.grad(
+            torch.nn.functional.max_pool2d(x, 3, 2, 1).square().sum(), x, create_graph=True
+        )
 
     def vgg():
         parameters, loss = models.classifier(models.vgg, (128, 3, 224, 224))
@@ -105,6 +116,7 @@ def test_peak_memory(record):
 
     for name, prepare in {
         "max_pool3d(x, 3, 1, 1), float16, no gradient": dilation,
+        "max_pool2d(x, 3, 2, 1) with create_graph=True": second_order,
         "VGG-16 step, batch 128": vgg,
     }.items():
         work = prepare()

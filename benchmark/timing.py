@@ -129,16 +129,24 @@ def queued(calls, launches):
     return min(start.elapsed_time(end) for start, end in itertools.pairwise(events)) / 1e3 / len(calls)
 
 
+def wall(work, turns):
+    """The median seconds, until the GPU has finished."""
+    times = []
+    for _ in range(turns):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
 def paired(stock, ours, turns, switch):
     """Wall seconds of each, and the speed-up of `ours` under `switch`, as medians of turns: a shared CPU drifts."""
 
     def seconds(work):
         work()  # a program repeats its step, and does not come to it straight from the switch with cold caches
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        return time.perf_counter() - start
+        return wall(work, turns=1)
 
     samples = []
     for turn in range(-1, turns):

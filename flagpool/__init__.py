@@ -1,7 +1,7 @@
 """PyTorch's pooling at the speed of memory: `with flagpool.enable(): ...`"""
 
 from flagpool import _whole_program, functional
-from flagpool._compare import compare
+from flagpool._compare.recording import compare
 from flagpool._report import report
 from flagpool._torch import compile as _compile  # noqa: F401 (it hooks into torch.compile)
 from flagpool._torch.switch import disable, enable, is_enabled

@@ -1,6 +1,7 @@
-"""`flagpool check`: a few pooling layers from real models, with and without flagpool."""
+"""`flagpool check`: a few pools and filters from real models, with and without flagpool."""
 
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 import flagpool
 from flagpool import _environment
+from flagpool._ops.operators import FAMILIES
 from flagpool._report import report
 from flagpool._runtime.native import layout, library, replay
 from flagpool._timing import gpu_seconds
@@ -18,10 +20,14 @@ from flagpool._torch.switch import disable, enable
 
 class _Layer(NamedTuple):
     name: str
-    module: nn.Module
+    function: Callable[[Tensor], Tensor]
     shape: tuple[int, ...]
     small_shape: tuple[int, ...]  # for the interpreter
     dtype: torch.dtype
+
+
+def _box_sum(volume: Tensor) -> Tensor:
+    return nn.functional.conv3d(volume, volume.new_ones(1, 1, 5, 5, 5), padding=2)
 
 
 _LAYERS = (
@@ -30,6 +36,7 @@ _LAYERS = (
     _Layer("PSPNet-3D bin", nn.AdaptiveAvgPool3d(6), (8, 256, 16, 16, 16), (1, 2, 16, 16, 16), torch.float16),
     _Layer("PoolFormer mixer", nn.AvgPool2d(3, 1, 1, False, False), (64, 64, 56, 56), (1, 2, 8, 8), torch.float32),
     _Layer("ResNet stem", nn.MaxPool2d(3, 2, 1), (32, 64, 112, 112), (1, 2, 16, 16), torch.float16),
+    _Layer("box sum by conv3d", _box_sum, (1, 1, 64, 96, 96), (1, 1, 4, 4, 8), torch.float32),
 )
 
 
@@ -57,16 +64,16 @@ def _compare(layer: _Layer, device: str) -> bool:
     torch.manual_seed(0)
     on_gpu = device == "cuda"
     image = torch.randn(layer.shape if on_gpu else layer.small_shape, device=device).to(layer.dtype)
-    gradient = torch.randn_like(layer.module(image.float())).to(layer.dtype)
-    exact = _both_ways(layer.module, image.cpu().double(), gradient.cpu().double())
+    gradient = torch.randn_like(layer.function(image.float())).to(layer.dtype)
+    exact = _both_ways(layer.function, image.cpu().double(), gradient.cpu().double())
     stock_dtype = layer.dtype if on_gpu else torch.float32  # the CPU lacks some half-precision pools
-    stock = [t.to(layer.dtype) for t in _both_ways(layer.module, image.to(stock_dtype), gradient.to(stock_dtype))]
-    stock_times = _times(layer.module, image, gradient) if on_gpu else None
+    stock = [t.to(layer.dtype) for t in _both_ways(layer.function, image.to(stock_dtype), gradient.to(stock_dtype))]
+    stock_times = _times(layer.function, image, gradient) if on_gpu else None
     report(reset=True)
-    with enable():
-        ours = _both_ways(layer.module, image, gradient)
+    with enable(include=[family.name for family in FAMILIES]):  # by name, filters need no native replay
+        ours = _both_ways(layer.function, image, gradient)
         calls = report()
-        times = _times(layer.module, image, gradient) if on_gpu else None
+        times = _times(layer.function, image, gradient) if on_gpu else None
 
     ran = len(calls) == 2 and not any(entry.handed_back for entry in calls.values())
     passed = ran
@@ -80,9 +87,9 @@ def _compare(layer: _Layer, device: str) -> bool:
     return passed
 
 
-def _both_ways(module: nn.Module, image: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+def _both_ways(function: Callable[[Tensor], Tensor], image: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
     image = image.detach().requires_grad_()
-    pooled = module(image)
+    pooled = function(image)
     return pooled.detach(), torch.autograd.grad(pooled, image, gradient)[0]
 
 
@@ -90,11 +97,14 @@ def _error(result: Tensor, exact: Tensor) -> float:
     return float((result.cpu().double() - exact).abs().max() / exact.abs().max())
 
 
-def _times(module: nn.Module, image: Tensor, gradient: Tensor) -> list[float]:
+def _times(function: Callable[[Tensor], Tensor], image: Tensor, gradient: Tensor) -> list[float]:
     """Of the forward and of the backward."""
     image = image.detach().requires_grad_()
-    pooled = module(image)
-    return [gpu_seconds(lambda: module(image)), gpu_seconds(lambda: torch.autograd.grad(pooled, image, gradient, True))]
+    pooled = function(image)
+    return [
+        gpu_seconds(lambda: function(image)),
+        gpu_seconds(lambda: torch.autograd.grad(pooled, image, gradient, True)),
+    ]
 
 
 def _native_replay(on_gpu: bool) -> str:

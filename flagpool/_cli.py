@@ -19,14 +19,14 @@ _TAKE_A_VALUE = ("--include", "--exclude")
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="flagpool", description="PyTorch's pooling at the speed of memory.")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("check", help="compare a few pooling layers with and without flagpool")
+    commands.add_parser("check", help="compare a few pools and filters with and without flagpool")
     run = commands.add_parser(
         "run",
         help="run a Python program, and its children, with flagpool enabled",
         usage="flagpool run [OPTIONS] (script.py | -m module) [ARGS ...]",
     )
     run.add_argument("--report", action="store_true", help="print each process's report to stderr at exit")
-    run.add_argument("--compare", action="store_true", help="at exit, time the program's pooling calls both ways")
+    run.add_argument("--compare", action="store_true", help="at exit, time the program's pools and filters both ways")
     for flag, verb in zip(_TAKE_A_VALUE, ("take only", "leave out"), strict=True):
         run.add_argument(flag, action="extend", type=_names, metavar="NAMES", help=f"{verb} these, comma-separated")
     run.add_argument("--keep-layout", action="store_true", help="keep channels-last through the 3D pools")

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from flagpool._autostart import is_set
-from flagpool._compare import Recording
+from flagpool._compare.recording import Recording
 from flagpool._report import report
 from flagpool._torch.switch import enable
 
@@ -59,4 +59,4 @@ class _Speaker:
         if self._reports and (report() or is_launcher):
             sys.stderr.write(f"{label}:\n{report()}\n")  # at once, so that the rows of two processes do not mix
         if self._recording and (self._recording.counts or is_launcher):
-            sys.stderr.write(f"{label}:\n{self._recording.finish('in all')}\n")
+            sys.stderr.write(f"{label}:\n{self._recording.of_the_program()}\n")

@@ -88,8 +88,8 @@ class Case:
 
     @property
     def chooser(self):
-        if self.wants is None:
-            return None
+        if self.wants is None or callable(self.wants):
+            return self.wants
         return choosers.drawing(self.seed % 1000) if self.wants == "any" else choosers.preferring(*self.wants)
 
     def values(self):

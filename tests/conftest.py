@@ -2,7 +2,9 @@ import pytest
 import torch
 
 import flagpool
-from flagpool._ops import stock
+from flagpool._runtime.history import History
+from flagpool._runtime.runner import RUNTIME
+from flagpool._schedule.reuse import Planner
 from tests import cases, routes
 
 
@@ -11,8 +13,11 @@ def _clean_slate(request, monkeypatch):
     torch.manual_seed(0)
     flagpool.report(reset=True)
     monkeypatch.setattr(cases, "REFERENCE", request.config.getoption("--ref"))
-    if not request.node.get_closest_marker("own_choices"):
-        monkeypatch.setattr(stock, "is_clearly_slower", lambda *_: True)
+    has_own_choices = request.node.get_closest_marker("own_choices")
+    monkeypatch.setattr(RUNTIME.policy, "saves_time_on", (cases.DEVICE,) if has_own_choices else ())
+    if has_own_choices:
+        RUNTIME.ledger.clear()
+        RUNTIME.policy.history, RUNTIME.policy.planner = History(), Planner()
     yield
     left_on = flagpool.is_enabled()
     flagpool.disable()

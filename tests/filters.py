@@ -37,8 +37,8 @@ class Filter:
 
     @property
     def chooser(self):
-        if self.wants is None:
-            return None
+        if self.wants is None or callable(self.wants):
+            return self.wants
         return choosers.drawing(self.seed % 1000) if self.wants == "any" else choosers.preferring(*self.wants)
 
     def tensors(self):

@@ -43,7 +43,7 @@ def connect():
     if DEVICE == "cuda":
         assert replay.load(), replay.obstacle()
     else:
-        replay.connect(library.opened(), (_launch, None), _interpreted_step)
+        replay.connect(library.opened(), (_launch, None, None), _interpreted_step)
 
 
 def unregister():

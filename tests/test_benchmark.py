@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmark import measure, summary, tune
+from benchmark import gate, measure, summary, tune
 from tests.cases import ROOT
 
 
@@ -20,6 +20,25 @@ def test_the_tuners_candidates_may_differ_by_one_rounding_and_no_more():
         assert tune.is_close(expected + step, expected)
         assert not tune.is_close(expected + 4 * step, expected)
         assert not tune.is_close(expected * torch.nan, expected)
+
+
+def test_the_gate_fails_on_each_kind_of_regression():
+    rows = summary.read(gate.COMMITTED)
+    call = max((row for row in rows if "floor" in row), key=lambda row: row["flagpool"])
+    step = next(row for row in rows if row.get("table") == "steps")
+
+    def changed(chosen, column, factor):
+        return [{**row, column: row[column] * factor} if row in chosen else row for row in rows]
+
+    assert not list(gate.regressions(rows, changed([call], "flagpool", 1.02)))
+    for worse in (
+        changed([call], "flagpool", 1.2),
+        changed([row for row in rows if row.get("group") == call["group"]], "flagpool", 1.05),
+        changed([step], "speed-up", 0.8),
+        [row for row in rows if row is not call],
+        [*rows, {"card": "another"}],
+    ):
+        assert list(gate.regressions(rows, worse))
 
 
 def test_the_manual_quotes_the_stored_rows():

@@ -148,7 +148,7 @@ signal.raise_signal(signal.SIGINT)
     done = python("-m", "flagpool", "run", "--compare", "train.py", cwd=tmp_path)
     assert "KeyboardInterrupt" in done.stderr
     assert re.search(r"avg_pool3d +1x2x2x2 +contiguous +float32 +2x2x2 +3", done.stderr), done.stderr
-    assert ("GPU time saved in all" if DEVICE == "cuda" else "Nothing was timed") in done.stderr
+    assert ("The program is" if DEVICE == "cuda" else "Nothing was timed") in done.stderr
 
 
 def test_run_names_an_unknown_function(folder, capsys, monkeypatch):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import flagpool
-from flagpool import _compare
+from flagpool._compare import repeating
 from flagpool._torch.stock import outline
 from tests.cases import DEVICE, placed, succeeds
 
@@ -39,17 +39,17 @@ def test_compare_lists_each_distinct_call_and_leaves_everything_as_it_was(determ
     assert " ".join(rows["avg_pool2d"]).endswith("a divisor beyond 32 bits")
     if DEVICE == "cuda":
         assert all(float(cell) > 0 for cell in rows["max_pool2d_with_indices"][6:9])
-        assert lines[-2].startswith("GPU time saved per step")
-        assert lines[-1].startswith("Time spent compiling")
+        assert any(line.startswith("Pools and filters take") for line in lines)
+        assert lines[-1].startswith("The step will be")
     else:
         assert lines[-1].startswith("Nothing was timed")
 
 
 def test_stock_is_timed_on_the_recorded_strides_unless_they_would_crash_it():
     lone_channel = torch.empty(1, 4, 5, 6).transpose(0, 1)
-    assert _compare._filled(outline(lone_channel)).stride() == (30, 30, 6, 1)
+    assert repeating._filled(outline(lone_channel)).stride() == (30, 30, 6, 1)
     for x in (torch.empty(4, 5, 6, 1).permute(0, 3, 1, 2), torch.empty(2, 3, 8, 8)[..., ::2], torch.empty(3, 5, 6)):
-        assert _compare._filled(outline(x)).stride() == x.stride()
+        assert repeating._filled(outline(x)).stride() == x.stride()
 
 
 def test_a_step_that_raises_leaves_everything_as_it_was():

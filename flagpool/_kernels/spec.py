@@ -1,4 +1,7 @@
-"""What a kernel is compiled for. These are dataclasses because Triton would take tuples apart."""
+"""What a kernel is compiled for. These are dataclasses because Triton would take tuples apart.
+
+None is ever changed. Most are not frozen, which would make them three times as slow to build.
+"""
 
 import functools
 import hashlib
@@ -27,7 +30,7 @@ class Offsets:
     checked: tuple[bool, ...] = ()  # the axes along which a point can be out of bounds
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Stage:
     """Makes a new list of items from an old one, by combining neighbours along one axis."""
 
@@ -37,7 +40,7 @@ class Stage:
     taps: Table = ()  # of a filter: for each item of each group, which of the thread's weights it takes
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class TileSpec:
     """A program computes `blocks` blocks in each of `planes` planes, as a tile of [height, width]."""
 
@@ -52,7 +55,7 @@ class TileSpec:
     threads: ArgRefs  # of the whole launch, lanes aside
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class AxisSpec:
     block: int  # neighbouring positions that a thread computes
     step: int  # cells between the origins of neighbouring blocks; 0 if origins are found at run time
@@ -72,7 +75,7 @@ class AxisSpec:
     iterations: ArgRefs  # a divisor: how many iterations cover a window
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class BlockSpec:
     """How a thread gets from its cells to its results."""
 
@@ -85,7 +88,7 @@ class BlockSpec:
     iterations: ArgRefs
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class StrideRefs:
     """Along each axis, by role."""
 
@@ -97,7 +100,7 @@ class StrideRefs:
     bias: ArgRefs
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class MemorySpec:
     loads: Offsets  # where a thread loads, from its origin
     vector: int  # the most elements in one load along the last axis
@@ -110,7 +113,7 @@ class MemorySpec:
     strides: StrideRefs
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class ReductionSpec:
     name: str
     code: str
@@ -122,7 +125,7 @@ class ReductionSpec:
     shares_in_order: bool  # and the exchange between threads
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class WinnersSpec:
     are_kept: bool  # in partial results
     are_checked: bool  # for whether they were made by hand
@@ -137,7 +140,7 @@ class WinnersSpec:
     rotation: ArgRefs  # for the winners that are read: a factor, then a divisor
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class TapsSpec:
     taps: int  # whose weights a thread holds at once; 0 for an untouched axis
     are_found: bool  # from the thread's origin, at run time
@@ -145,7 +148,7 @@ class TapsSpec:
     numbers: ArgRefs  # the taps of a whole window, and what the axis adds to the offset of the first
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class FilterSpec:
     axes: tuple[TapsSpec, ...] = ()
     may_lack: tuple[bool, ...] = ()  # for each weight that a thread holds: whether it can lie beyond the window
@@ -154,7 +157,7 @@ class FilterSpec:
     has_bias: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class FlagSpec:
     """The kernel does nothing unless the flag is as it needs it."""
 
@@ -169,13 +172,13 @@ class TraversalSpec:
     name: ClassVar[str] = "gather"  # of its module in `traversals`
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class SharingSpec:
     axis: int = -1  # along which threads exchange partial results, if they do
     numbers: ArgRefs = ArgRefs()  # a window's taps, the rows between two, and the largest power of two below the taps
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(repr=False)
 class KernelSpec:
     traversal: Any
     sharing: SharingSpec
@@ -209,6 +212,17 @@ class KernelSpec:
     def __repr__(self) -> str:
         """Triton keys its cache on this, and spells it into the name of every function that is passed the spec."""
         return self._digest
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process hashes strings differently."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(tuple(self.__getstate__().values()))
 
     @functools.cached_property
     def _digest(self) -> str:

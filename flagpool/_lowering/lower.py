@@ -48,9 +48,9 @@ def lowered(t: Tiling) -> Launch:
 
 
 def _pointer(problem: Problem, role: int) -> Pointer:
-    kind, aligned, *_ = problem.operand(role)
+    operand = problem.operand(role)
     reach = 1 + sum([(extent(role, axis) - 1) * abs(axis.strides[role]) for axis in problem.axes if role != FLAG])
-    return Pointer(kind.name, aligned, reach * kind.size < INT32_LIMIT)
+    return Pointer(operand.type.name, operand.aligned, reach * operand.type.size < INT32_LIMIT)
 
 
 def needs_64_bits(t: Tiling) -> bool:
@@ -58,7 +58,7 @@ def needs_64_bits(t: Tiling) -> bool:
     problem, schedule = t.problem, t.schedule
     threads = math.prod(t.block_counts) * t.lanes + schedule.rows + t.overreach
     largest = [threads, abs(problem.divisor), math.prod(t.iterations), problem.outputs + t.overreach]
-    offsets, winner = [0] * len(_WITH_STRIDES), 0
+    src = dst = src_winners = dst_winners = weights = bias = winner = 0  # the largest offsets
     for a, (axis, along, f) in enumerate(zip(problem.axes, schedule.axes, t.footprints, strict=True)):
         positions = cells = axis.windows.size + schedule.planes * (a == schedule.plane_axis)
         if a in problem.pooled or along != PLAIN:
@@ -67,15 +67,15 @@ def needs_64_bits(t: Tiling) -> bool:
             cells += f.span * t.iterations[a] + schedule.vector + along.taps
         for w in filter(None, (axis.windows, axis.counts)):
             largest += [cells, (positions + len(f.cells)) * w.step + w.last - w.first, w.source, w.scale]
-        weights = axis.windows.side + along.taps if a in problem.pooled else positions
-        extents = zip(
-            offsets, Strides(cells, positions, cells, positions, weights, positions), axis.strides, strict=True
-        )
-        offsets = [total + extent * abs(stride) for total, extent, stride in extents]
+        strides, taps = axis.strides, axis.windows.side + along.taps if a in problem.pooled else positions
+        src, src_winners = src + cells * strides.src, src_winners + cells * strides.src_winners
+        dst, dst_winners = dst + positions * strides.dst, dst_winners + positions * strides.dst_winners
+        weights, bias = weights + taps * abs(strides.weights), bias + positions * strides.bias
         winner += max(cells * axis.windows.scale * axis.relative, cells, positions) * axis.index_stride
     earlier = problem.operands[SRC_WINNERS]
     has_huge_winners = earlier is not None and earlier.scratch and earlier.type == I64
-    return has_huge_winners or max(*largest, *offsets, 2 * winner) >= INT32_LIMIT
+    largest += [src, dst, src_winners, dst_winners, weights, bias, 2 * winner]
+    return has_huge_winners or max(largest) >= INT32_LIMIT
 
 
 class _Lowering:
@@ -216,7 +216,7 @@ class _Lowering:
         """Unrolled axes are checked all or none, so that input sizes make two kernels and not eight."""
         t, axes = self.tiling, self.schedule.axes
         moving = [a for a in t.axes if not self.plain[a] and a != t.walked_axis]
-        overhangs = any(
+        overhangs = self.problem.loose or any(
             f.cells[0] < 0 or (ceil_div(w.size, axes[a].block) - 1) * f.step + f.cells[-1] >= w.source
             for a, (w, f) in enumerate(zip(t.windows, t.footprints, strict=True))
             if a in moving and not axes[a].taps

@@ -1,9 +1,10 @@
 """Sorts a launch's integers into those that are compiled in and those that are passed."""
 
+import functools
 from collections.abc import Iterable
 
 from flagpool._kernels.spec import ArgRefs
-from flagpool._problem.windows import Windows, ceil_div, untouched
+from flagpool._problem.windows import Windows, ceil_div
 
 INT32_LIMIT = 2**31
 COMPILED_IN, PASSED = 0, 1  # as units; a larger one passes a value in whole vectors
@@ -12,6 +13,20 @@ _ARGUMENTS = 32  # up to Triton 3.6, each length of argument list costs a run of
 
 def joined(*parts: ArgRefs) -> ArgRefs:
     return ArgRefs(sum((part.indices for part in parts), ()), sum((part.factors for part in parts), ()))
+
+
+# Each new size of a call is lowered while the program waits. Equal references are one object, and quick to compare.
+_shared = functools.lru_cache(maxsize=4096)(ArgRefs)
+
+
+@functools.cache
+def _passed(start: int, count: int) -> ArgRefs:
+    return ArgRefs(tuple(range(start, start + count)), (PASSED,) * count)
+
+
+@functools.cache
+def _compiled_in(values: tuple[int, ...]) -> ArgRefs:
+    return ArgRefs((-1,) * len(values), values)
 
 
 class ScalarArgs:
@@ -29,38 +44,35 @@ class ScalarArgs:
 
     def refs(self, entries: Iterable[tuple[int, int]]) -> ArgRefs:
         """Each entry is a value and its unit. Units are how the compiler learns that an access is aligned."""
-        indices, factors = [], []
+        indices, factors, values = [], [], self._values
         for value, unit in entries:
-            indices.append(len(self._values) if unit else -1)
+            indices.append(len(values) if unit else -1)
             factors.append(unit or value)
             if unit:
                 assert value % unit == 0, "a vector that the strides do not allow"
-                self._values.append(value // unit)
-        return ArgRefs(tuple(indices), tuple(factors))
+                values.append(value // unit)
+        return _shared(tuple(indices), tuple(factors))
 
     def passed(self, *values: int) -> ArgRefs:
-        return self.refs((value, PASSED) for value in values)
+        self._values += values
+        return _passed(len(self._values) - len(values), len(values))
 
     def strides(self, strides: Iterable[int], units: Iterable[int]) -> ArgRefs:
         pairs = zip(strides, units, strict=True)
-        return self.refs((stride, unit if abs(stride) > 1 else COMPILED_IN) for stride, unit in pairs)
+        return self.refs([(stride, unit if abs(stride) > 1 else COMPILED_IN) for stride, unit in pairs])
 
     def divisor(self, value: int | None) -> ArgRefs:
         """None stands for a divisor that the kernel has no use for."""
-        return self.refs((number, PASSED if value else COMPILED_IN) for number in self._division(value or 1))
+        return self.passed(*self._division(value)) if value else _compiled_in(self._division(1))
 
-    def windows(self, windows: Windows | None, varies: bool, irregular: bool, unit: int = PASSED) -> ArgRefs:
+    def windows(self, w: Windows | None, varies: bool, irregular: bool, unit: int = PASSED) -> ArgRefs:
         """None stands for an untouched axis whose end no load can pass."""
-        w = windows or untouched(INT32_LIMIT - 1)
-        pattern = PASSED if varies and windows else COMPILED_IN
+        if w is None:
+            return _compiled_in((INT32_LIMIT - 1, 1, 0, 1, *self._division(1)))
+        pattern = PASSED if varies else COMPILED_IN
         scale = pattern if w.scale > 1 or irregular else COMPILED_IN  # an irregular scale is 1 only by chance
-        return self.refs(
-            [
-                (w.source, unit if windows else COMPILED_IN),
-                *((number, pattern) for number in (w.step, w.first, w.last)),
-                *((number, scale) for number in self._division(w.scale)),
-            ]
-        )
+        division = [(number, scale) for number in self._division(w.scale)]
+        return self.refs([(w.source, unit), (w.step, pattern), (w.first, pattern), (w.last, pattern), *division])
 
     def _division(self, value: int) -> tuple[int, ...]:
         """A divisor, and the multiplier and shift that divide any 31-bit number by it."""

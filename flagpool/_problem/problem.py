@@ -59,6 +59,7 @@ class Problem:
     irregular: bool = False  # adaptive windows that are not worth compiling in: each input size has its own
     in_order: bool = True  # earlier passes took only inner axes, so that of two equal cells the first one wins
     rotation: Rotation | None = None
+    loose: bool = False  # its kernels check every edge, whether or not these sizes need it
 
     def __hash__(self) -> int:
         return hash(self.windows)  # the planner asks at every step, and all the fields would take too long
@@ -121,6 +122,15 @@ class Problem:
         """With other operands in these roles."""
         return replace(self, operands=operands(**dict(zip(ROLE_NAMES, self.operands, strict=True)) | by_name))
 
+    def loosened(self) -> "Problem":
+        """For a kernel that serves any size. Only an operand with its channels innermost keeps its vectors."""
+        channels = [axis for axis in self.axes if axis.windows.is_untouched]
+        loosened = list(self.operands)
+        for role in (*self.read, *self.written):
+            if not any(axis.strides[role] == 1 for axis in channels):
+                loosened[role] = self.operand(role)._replace(aligned=False)
+        return replace(self, operands=tuple(loosened), loose=True)
+
     def operand(self, role: int) -> Operand:
         operand = self.operands[role]
         assert operand is not None
@@ -144,6 +154,9 @@ class Problem:
     def vector(self, role: int, along: int) -> int:
         """The most elements of an operand that one aligned access along an axis can cover."""
         return self._vectors.get((role, along), 1)
+
+    def widest_vector(self, role: int) -> int:
+        return max([self.vector(role, along) for along in range(len(self.axes))])
 
     @cached_property
     def _vectors(self) -> dict[tuple[int, int], int]:

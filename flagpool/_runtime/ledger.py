@@ -33,14 +33,16 @@ class Entry:
     call: Call
     executable: Executable | None
     reason: str | None  # why it has none
-    slot: int = 0  # under which replay knows it, and counts its replays
+    most_cells: int = 0  # if it stands for all the new sizes of a kind: those that it leaves to stock
+    is_tailored: bool = False  # its plan was made for this very size
+    slot: int = -1  # under which replay knows it, and counts its replays
     runs: int = 0  # in Python
     _tallied_replays: int = 0
     _uses_at_last_look: int = 1
 
     @property
     def uses(self) -> int:
-        return self.runs + SHARED.replays[self.slot]
+        return self.runs + (SHARED.replays[self.slot] if self.slot >= 0 else 0)
 
     def has_gone_cold(self) -> bool:
         """Whether it has not been used since this was last asked."""
@@ -94,5 +96,6 @@ class Ledger:
         if holder := self._slots[slot]:
             replay.forget(slot)
             self._tally(holder)
+            holder.runs, holder.slot = holder.uses, -1
             self._slots[slot], SHARED.replays[slot] = None, 0
             self.entries.pop(holder.call, None)

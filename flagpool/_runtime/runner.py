@@ -17,32 +17,30 @@ from flagpool._ops.operators import Form, Operator, Options
 from flagpool._problem.operands import BIAS, SRC, SRC_WINNERS, VECTOR_BYTES, WEIGHTS
 from flagpool._runtime.binaries import Delayed
 from flagpool._runtime.executable import Executable, Results, address
-from flagpool._runtime.hardware import hardware
 from flagpool._runtime.ledger import UNLISTED, Entry, Ledger
 from flagpool._runtime.native import replay
 from flagpool._runtime.native.layout import SHARED
-from flagpool._schedule.plan import Plan, plan
+from flagpool._runtime.policy import Policy, is_capturing
 
-AS_FAST = "PyTorch's kernel is about as fast"
 NO_STORAGE = "a tensor whose storage was freed"
+
+Observer = Callable[[Call, str | None, Tensor | None], None]  # is told each call, why it went to stock, and its weight
 
 _log = logging.getLogger("flagpool")
 
 
 @dataclass
 class Runtime:
-    ledger: Ledger = field(default_factory=Ledger)
+    policy: Policy = field(default_factory=Policy)
     waits: bool = True  # for a kernel to compile, rather than hand its calls back meanwhile
     refusal: str | None = None  # why every call is to be handed back
-    observer: Callable[[Call, str | None], None] | None = None  # is told of each call, and of why it was handed back
-    trained_shapes: set[tuple[int, ...]] = field(default_factory=set)  # of weights that only look like filters
+    observer: Observer | None = None
 
-    def leave_to_stock(self, weight_shape: tuple[int, ...]) -> None:
-        if weight_shape not in self.trained_shapes:
-            self.trained_shapes.add(weight_shape)
-            self.ledger.clear(lambda call: call.weight is not None and call.weight.shape == weight_shape)
+    @property
+    def ledger(self) -> Ledger:
+        return self.policy.ledger
 
-    def observe(self, observer: Callable[[Call, str | None], None] | None) -> None:
+    def observe(self, observer: Observer | None) -> None:
         self.observer, SHARED.is_watched = observer, observer is not None
 
 
@@ -77,22 +75,17 @@ def run(call: Call, arguments: dict[str, Any], outs: Sequence[Tensor] = (), name
             call = call._replace(outs=_fitted(call, outs))
         if any(tensor.numel() and not tensor.untyped_storage().nbytes() for tensor in (*inputs.values(), *outs)):
             raise Declined(NO_STORAGE)
-        entry = _entry(call)
+        entry = RUNTIME.policy.entry(call, may_defer=name.startswith("aten::"))
         entry.runs += 1
         executable = _ready(entry, trains=inputs[SRC].requires_grad and torch.is_grad_enabled())
         results = executable(inputs, outs)
     except Declined as reason:
-        _count(call, str(reason))
-        if (
-            entry
-            and entry.reason is not None
-            and _awaits(name, entry)
-            and name.startswith("aten::")
-            and stock.needs_no_help(call)
-        ):
-            replay.remember_stock(entry.slot)
+        _count(call, str(reason), inputs)
+        is_final = entry and entry.reason is not None and name.startswith("aten::") and stock.needs_no_help(call)
+        if entry and is_final and _awaits(name, entry):
+            replay.remember_stock(entry.slot, entry.most_cells)
         return None
-    _count(call, None)
+    _count(call, None, inputs)
     if _awaits(name, entry):
         passed = [each for each, value in arguments.items() if isinstance(value, Tensor)]
         replay.remember(entry.slot, executable, {role: passed.index(each) for role, each in names.items()})
@@ -104,14 +97,14 @@ def _awaits(name: str, entry: Entry) -> bool:
     return replay.missed(name) is not None and RUNTIME.ledger.holds(entry)
 
 
-def _count(call: Call, handed_back: str | None) -> None:
+def _count(call: Call, handed_back: str | None, inputs: dict[int, Tensor]) -> None:
     if handed_back == UNLISTED:
         return
     if handed_back:
         _log.debug("handed back %s: %s", call, handed_back)
     RUNTIME.ledger.count(call, handed_back)
     if RUNTIME.observer:
-        RUNTIME.observer(call, handed_back)
+        RUNTIME.observer(call, handed_back, inputs.get(WEIGHTS))
 
 
 def _ready(entry: Entry, trains: bool) -> Executable:
@@ -120,12 +113,13 @@ def _ready(entry: Entry, trains: bool) -> Executable:
         raise Declined(entry.reason)
     if executable.launchers is None:
         executable.request()
-        if trains and not call.operator.backward and call.operator.form in (Form.ATEN, Form.OFFSETS) and not call.outs:
-            backward = _entry(backward_of(call, executable.results)).executable
+        has_a_backward = not call.operator.backward and call.operator.form in (Form.ATEN, Form.OFFSETS)
+        if trains and has_a_backward and entry.is_tailored and not call.outs:
+            backward = RUNTIME.policy.entry(backward_of(call, executable.results), may_defer=False).executable
             if backward:
                 backward.request()  # compiles while the forward pass runs
         try:
-            executable.load(RUNTIME.waits or torch.are_deterministic_algorithms_enabled() or _is_capturing(call))
+            executable.load(RUNTIME.waits or torch.are_deterministic_algorithms_enabled() or is_capturing(call))
         except Declined as reason:
             if not isinstance(reason, Delayed):
                 entry.executable, entry.reason = None, str(reason)
@@ -133,28 +127,6 @@ def _ready(entry: Entry, trains: bool) -> Executable:
         if executable.device.type == "cuda":
             replay.start_building()
     return executable
-
-
-def _is_capturing(call: Call) -> bool:
-    return call.input.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def _entry(call: Call) -> Entry:
-    """Threads that meet the same new call each plan it, since Ctrl-C or a fork could strand a lock."""
-    if found := RUNTIME.ledger.entries.get(call):
-        return found
-    if call.weight and call.weight.shape in RUNTIME.trained_shapes:
-        return RUNTIME.ledger.add(Entry(call, None, UNLISTED))
-    try:
-        problem, results = describe(call)
-    except Declined as reason:
-        return RUNTIME.ledger.add(Entry(call, None, str(reason)))
-    device = hardware(call.input.device).device
-    made = plan(problem, device) if problem else Plan()
-    if call.weight and call.input.device.type == "cuda" and not stock.is_clearly_slower(call, made.seconds, device):
-        return RUNTIME.ledger.add(Entry(call, None, AS_FAST))
-    _log.debug("planned %s: %s", call, made)
-    return RUNTIME.ledger.add(Entry(call, Executable(made, results), None))
 
 
 def _fitted(call: Call, outs: Sequence[Tensor]) -> tuple[Layout, ...]:

@@ -25,6 +25,7 @@ def chained(problem: Problem, steps: Sequence[dict[int, Windows]], keeps_layout:
     sizes = [w.source for w in problem.windows]
     src, src_winners = problem.operands[SRC], problem.operands[SRC_WINNERS]
     src_strides = [(axis.strides.src, axis.strides.src_winners) for axis in problem.axes]
+    is_aligned = not problem.loose or problem.operand(SRC).aligned  # of the buffers
     passes, done = [], set[int]()
     for number, step in enumerate(steps):
         windows = [step.get(a, untouched(sizes[a])) for a in axes]
@@ -33,8 +34,9 @@ def chained(problem: Problem, steps: Sequence[dict[int, Windows]], keeps_layout:
         dst_strides = [(axis.strides.dst, axis.strides.dst_winners) for axis in problem.axes]
         if number < final:
             holds_sums = not problem.reduction.selects and step  # an empty step only copies
-            buffer = Operand(FP32 if holds_sums and value.size < 4 else value, scratch=True)
-            dst, dst_winners = buffer, _winners_after(problem, done | set(step))
+            buffer = Operand(FP32 if holds_sums and value.size < 4 else value, is_aligned, scratch=True)
+            winners = _winners_after(problem, done | set(step))
+            dst, dst_winners = buffer, winners and winners._replace(aligned=is_aligned)
             dst_strides = [(stride, stride * bool(dst_winners)) for stride in strides_in_order(sizes, order)]
 
         parts = []

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from flagpool._lowering.lower import Launch, lowered
+from flagpool._lowering.lower import Kernel, Launch, lowered
 from flagpool._lowering.schedule import PLAIN, Schedule
 from flagpool._lowering.tiling import Tiling
 from flagpool._problem.operands import DST, DST_WINNERS, FLAG, I32, ROLES, SRC, SRC_WINNERS, Operand
@@ -30,6 +30,15 @@ class Plan(NamedTuple):
     steps: tuple[Step, ...] = ()  # one for each pass
     scratch_bytes: int = 0
     seconds: float = 0.0  # estimated
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step.launch.kernel for step in self.steps]
+
+    def sharing(self, kernels: list[Kernel]) -> "Plan":
+        """With these in place of its own, which they equal. They know their hashes, and are kept anyway."""
+        pairs = zip(kernels, self.steps, strict=True)
+        return self._replace(steps=tuple([Step(Launch(it, *step.launch[1:]), step.pointers) for it, step in pairs]))
 
     def __str__(self) -> str:
         return ", then ".join(map(str, self.passes)) or "nothing to do"

@@ -20,7 +20,9 @@ class Pick:
         return options[min(self.indices.get(decision, 0), len(options) - 1)]
 
 
-def descend(make: Callable[[Pick], Made], cost: Callable[[Made], float], thorough: bool = False) -> tuple[float, Made]:
+def descend(
+    make: Callable[[Pick], Made], cost: Callable[[Made], float], thorough: bool = False
+) -> tuple[float, Made, Pick]:
     """Improves one decision at a time, since trying every combination could take a second.
 
     An early pick can bar the way to a better, later one. So a `thorough` search also starts from the last decision.
@@ -50,7 +52,7 @@ def descend(make: Callable[[Pick], Made], cost: Callable[[Made], float], thoroug
         rival = improved(start, reversed(start[2].counts))
         best = rival if rival[0] * _WORTH_ANOTHER_START < best[0] else best
         best = improved(best, best[2].counts)
-    return best[:2]
+    return best
 
 
 def every(make: Callable[[Pick], Made], indices: dict[str, int] | None = None) -> Iterator[Made]:

@@ -7,7 +7,7 @@ from flagpool._problem.problem import Problem
 from flagpool._schedule import estimate, search, single
 from flagpool._schedule.budget import fits_in_scratch
 from flagpool._schedule.device import Device
-from flagpool._schedule.single import Candidate
+from flagpool._schedule.single import Candidate, Pass
 from flagpool._schedule.strategies import by_axes, by_chunks
 
 PASSES = {"by_axes": by_axes, "by_chunks": by_chunks}
@@ -31,8 +31,18 @@ def best_of(name: str, problem: Problem, device: Device, rival: Candidate) -> Ca
         to_beat = min(to_beat, sum(parts))
         return sum(parts)
 
-    seconds, passes = search.descend(functools.partial(PASSES[name].candidate, problem, device), cost)
-    return joined(name, [single.best(each, device) for each in passes]) if seconds < limit else rival
+    seconds, passes, pick = search.descend(functools.partial(PASSES[name].candidate, problem, device), cost)
+    if seconds >= limit:
+        return rival
+    parts = [single.best(each, device) for each in passes]
+
+    def refit(other: Problem) -> tuple[Pass, ...]:
+        split = PASSES[name].candidate(other, device, pick) if PASSES[name].applies(other, device) else ()
+        if len(split) != len(parts) or not fits_in_scratch(other, split):
+            return ()
+        return tuple([only for part, each in zip(parts, split, strict=True) for only in part.refit(each)])
+
+    return joined(name, parts)._replace(refit=refit)
 
 
 def every(problem: Problem, device: Device) -> Iterator[tuple[str, tuple[Problem, ...]]]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from flagpool._lowering.schedule import Schedule
@@ -39,10 +39,15 @@ class Pass(NamedTuple):
         return f"{self.strategy}: {' x '.join(axes)}; {', '.join(tile)}"
 
 
+# The same schedules for a problem of other sizes, or no passes if it cannot be split alike. They are not yet validated.
+Refit = Callable[[Problem], tuple[Pass, ...]]
+
+
 class Candidate(NamedTuple):
     seconds: float  # estimated
     strategy: str
     passes: tuple[Pass, ...]
+    refit: Refit = lambda problem: ()
 
 
 NONE = Candidate(math.inf, "", ())
@@ -59,30 +64,36 @@ def best_of(name: str, problem: Problem, device: Device, thorough: bool = False)
     if not _is_offered(name, problem, device):
         return NONE
     make = functools.partial(LAUNCHES[name].candidate, problem, device)
-    seconds, made = search.descend(make, functools.partial(_seconds, device), thorough)
-    return _candidate(seconds, name, made)
+    estimated, made, _ = search.descend(make, functools.partial(seconds, device), thorough)
+    return _candidate(estimated, problem, Pass(name, *made))
 
 
 def every(problem: Problem, device: Device) -> Iterator[Candidate]:
     for name in (name for name in LAUNCHES if _is_offered(name, problem, device)):
         for made in dict.fromkeys(search.every(functools.partial(LAUNCHES[name].candidate, problem, device))):
-            if (seconds := _seconds(device, made)) < math.inf:
-                yield _candidate(seconds, name, made)
+            if (estimated := seconds(device, made)) < math.inf:
+                yield _candidate(estimated, problem, Pass(name, *made))
 
 
 def _is_offered(name: str, problem: Problem, device: Device) -> bool:
     return name == "tiny" or LAUNCHES[name].applies(problem, device)  # the last resort, at any size
 
 
-def _seconds(device: Device, made: tuple[Problem, Schedule]) -> float:
+def seconds(device: Device, made: tuple[Problem, Schedule]) -> float:
+    """Infinite if the schedule is illegal, or too much to compile."""
     tiling = tiling_of(*made)
     if isinstance(tiling, str) or (spent := budget.spent(tiling, device)) == math.inf:
         return math.inf
-    seconds = estimate.seconds(estimate.count(tiling, device), device) + spent * _WORTH_THE_BUDGET
+    total = estimate.seconds(estimate.count(tiling, device), device) + spent * _WORTH_THE_BUDGET
     if tiling.checks_winners:
-        seconds += estimate.least_seconds(0, 0, device)  # its share of the launches that zero the flag and look at it
-    return seconds
+        total += estimate.least_seconds(0, 0, device)  # its share of the launches that zero the flag and look at it
+    return total
 
 
-def _candidate(seconds: float, name: str, made: tuple[Problem, Schedule]) -> Candidate:
-    return Candidate(seconds, name, (Pass(name, *made),))
+def _candidate(estimated: float, problem: Problem, only: Pass) -> Candidate:
+    strategy, schedule, is_reordered = only.strategy, only.schedule, only.problem != problem
+
+    def refit(other: Problem) -> tuple[Pass, ...]:
+        return (Pass(strategy, channels.outside_the_windows(other) if is_reordered else other, schedule),)
+
+    return Candidate(estimated, strategy, (only,), refit)

@@ -95,7 +95,7 @@ def _note_trained_filters(graph: GraphModule) -> None:
         value: Any = getattr(weight, "meta", {}).get("example_value")
         is_trained = isinstance(value, Tensor) and value.requires_grad and value.dim() > 2
         if is_trained and all(isinstance(size, int) for size in value.shape) and value.shape[1] == 1:
-            RUNTIME.leave_to_stock(tuple(value.shape))
+            RUNTIME.policy.leave_to_stock(tuple(value.shape))
 
 
 def _modules(graph: GraphModule) -> list[GraphModule]:

@@ -59,7 +59,9 @@ class Override:
         _internals.allow_overrides(self._library)
         self._kept_alive.append(torch.library.get_kernel(self.name, self.key))
         if native:
-            _front(self.name, self.key, self.group.backend, self.group.bits, beneath)
+            family = self.group.family
+            dims = 0 if family.reduction.filters else family.dims
+            _front(self.name, self.key, self.group.backend, families=self.group.bits, dims=dims, beneath=beneath)
         _internals.forget_dispatch(overload(self.name))
 
     def remove(self) -> None:
@@ -183,9 +185,9 @@ class Registry:
 REGISTRY = Registry()
 
 
-def _front(name: str, key: str, backend: str, families: int = 0, beneath: int | None = None) -> None:
+def _front(name: str, key: str, backend: str, **fields: int | None) -> None:
     texts = {"name": name, "key": key, "backend": backend, "origin": f"registered at {ORIGIN}"}
-    site = layout.Site(families=families, beneath=beneath, **{n: text.encode() for n, text in texts.items()})
+    site = layout.Site(**fields, **{n: text.encode() for n, text in texts.items()})
     replay.STATE.functions.withdraw(site.name, site.key)
     if error := replay.STATE.functions.front(site):
         STATE.shortfall = f"native replay could not take {name}: {error.decode().splitlines()[0]}"

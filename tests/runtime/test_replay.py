@@ -137,7 +137,7 @@ def test_calls_that_differ_in_anything_do_not_share_a_plan(native):
 
 
 def test_the_number_of_plans_is_bounded_and_a_hot_one_stays(native, monkeypatch):
-    monkeypatch.setattr(RUNTIME, "ledger", Ledger(slots=4))
+    monkeypatch.setattr(RUNTIME.policy, "ledger", Ledger(slots=4))
     x = torch.ones(1, 2, 2, device=DEVICE)
     with flagpool.enable():
         F.avg_pool2d(x, 2)

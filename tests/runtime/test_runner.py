@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import flagpool
-from flagpool._runtime import compiler, executable, runner
+from flagpool._runtime import compiler, executable, policy
 from flagpool._runtime.binaries import BINARIES, COMPILING
 from flagpool._runtime.ledger import Ledger
 from flagpool._runtime.runner import RUNTIME
@@ -24,7 +24,7 @@ def test_calls_on_one_tensor_each_keep_their_own_plan(monkeypatch):
     windows = [(2,), (3,), (2, 1), (2, 2, 1), (2, 2, 1, False, False), (2, 2, 1, False, True, 1)]
     with flagpool.enable():
         first = [F.avg_pool3d(x, *window) for window in windows]
-        monkeypatch.delattr(runner, "describe")
+        monkeypatch.delattr(policy, "describe")
         again = [F.avg_pool3d(x, *window) for window in windows]
     assert flagpool.report()["avg_pool3d"].ran == 2 * len(windows)
     for window, *results in zip(windows, first, again, strict=True):
@@ -34,7 +34,7 @@ def test_calls_on_one_tensor_each_keep_their_own_plan(monkeypatch):
 
 def test_a_declined_call_is_looked_at_once():
     x = torch.ones(1, 2, 2, device=DEVICE)
-    with instrumented(), mock.patch.object(runner, "describe", wraps=runner.describe) as describe, flagpool.enable():
+    with instrumented(), mock.patch.object(policy, "describe", wraps=policy.describe) as describe, flagpool.enable():
         for _ in range(3):
             F.avg_pool2d(x, 2, divisor_override=2**32 + 1)
     assert (describe.call_count, flagpool.report()["avg_pool2d"].handed_back.total()) == (1, 3)
@@ -51,7 +51,7 @@ def test_the_largest_divisors(divisor):
 def test_distinct_shapes_do_not_grow_host_memory_without_bound(monkeypatch):
     count = 1000
     RUNTIME.ledger.clear()
-    monkeypatch.setattr(RUNTIME, "ledger", Ledger(count // 50))
+    monkeypatch.setattr(RUNTIME.policy, "ledger", Ledger(count // 50))
     storage, blocks = torch.empty(8 * count + 8), []
     with planning_only() as plans, flagpool.enable():
         for i in range(count):

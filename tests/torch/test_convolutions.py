@@ -9,7 +9,8 @@ from torch import nn
 
 import flagpool
 from flagpool._runtime.native import replay
-from flagpool._runtime.runner import AS_FAST, RUNTIME
+from flagpool._runtime.policy import AS_FAST
+from flagpool._runtime.runner import RUNTIME
 from flagpool._torch import switch
 from flagpool._torch.state import STATE
 from tests.cases import DEVICE, assert_ran, instrumented, placed
@@ -155,7 +156,7 @@ def test_compiled_code_takes_filters_and_leaves_trained_layers(monkeypatch):
         blurred = F.conv2d(x, blur.to(x), padding=2, groups=2)
         return F.conv2d(blurred, (2 * trained).to(x), groups=2)
 
-    monkeypatch.setattr(RUNTIME, "trained_shapes", set())
+    monkeypatch.setattr(RUNTIME.policy, "trained_shapes", set())
     x, blur, trained = randn(1, 2, 8, 8), randn(2, 1, 5, 5), randn(2, 1, 3, 3, requires_grad=True)
     with instrumented(guarded=False), enable():
         results = both_ways(torch.compile(model, fullgraph=True), x)

@@ -3,7 +3,6 @@
 // With the switch off it calls the kernel beneath both. Otherwise it looks the call up, and repeats it. A new call goes
 // on to Python, which may `remember` what it did. This needs ATen's headers only: no Python.h, and no CUDA toolkit.
 
-#include <ATen/Context.h>
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #if FLAGPOOL_NAMED_TENSORS
@@ -77,6 +76,7 @@ struct Front : c10::OperatorKernel {
         key(c10::parseDispatchKey(site.key)),
         backend(c10::parseDispatchKey(site.backend)),
         families(site.families),
+        dims(site.dims),
         beneath(static_cast<c10::SafeKernelFunction*>(site.beneath)),
         python(op.getComputedKernelForDispatchKey(key)) {}
 
@@ -85,6 +85,7 @@ struct Front : c10::OperatorKernel {
 
   Call start_call(Form form) const {
     Call call;
+    call.dims = dims;
     call.add(reinterpret_cast<intptr_t>(op.operatorDef_));
     call.add(static_cast<int>(form) << 1 | shared->keeps_layout);
     return call;
@@ -93,7 +94,7 @@ struct Front : c10::OperatorKernel {
   const std::string name;
   const c10::OperatorHandle op;
   const c10::DispatchKey key, backend;
-  const int64_t families;
+  const int64_t families, dims;
   const std::unique_ptr<c10::SafeKernelFunction> beneath;
   const c10::SafeKernelFunction python;
 };
@@ -136,6 +137,10 @@ struct Typed : Front {
   Result pool(Form form, c10::DispatchKeySet keys, Args... args) const {
     Call made = start_call(form);
     (made.add(args), ...);
+    if constexpr ((std::is_same_v<Args, const at::Tensor&> && ...)) {  // an adaptive backward: its gradient stands for `output_size`
+      const at::Tensor& gradient = std::get<0>(std::tie(args...));
+      if (made.has_key && gradient.dim() > dims) made.add(gradient.sizes().slice(gradient.dim() - dims));
+    }
 #if FLAGPOOL_NAMED_TENSORS
     if (has_names(made)) {  // PyTorch passes no named tensor to a Python kernel
       Result result = (at::NoNamesGuard(), pool(form, keys, args...));
@@ -278,7 +283,7 @@ struct Filter : Typed<Result, Args...> {
   Result operator()(c10::DispatchKeySet keys, Args... args) {
     const auto& [image, weight, bias, stride, padding, dilation, transposed, output_padding, groups] = std::tie(args...);
     if (!is_filter(*this, weight, transposed)) return this->stock(keys, args...);
-    const Call made = filter_call(*this, image, weight, bias, stride, padding, dilation, output_padding, groups.expect_int());
+    const Call made = filter_call(*this, image, weight, weight.sizes(), bias, stride, padding, dilation, output_padding, groups.expect_int());
     if (has_names(made)) return this->stock(keys, args...);
     return this->take(made, Form::ATEN, [](Results& results) { return std::move(results[0]); }, keys, args...);
   }
@@ -292,7 +297,7 @@ struct FilterBackward : Typed<Result, Args...> {
     auto arguments = std::tuple<Args...>(args...);
     auto& [gradient, image, weight, bias_sizes, stride, padding, dilation, transposed, output_padding, groups, wanted] = arguments;
     if (!is_filter(*this, weight, transposed) || !wanted[0] || wanted[1]) return this->stock(keys, args...);
-    const Call made = filter_call(*this, gradient, image, weight, stride, padding, dilation, output_padding, groups.expect_int());
+    const Call made = filter_call(*this, gradient, image, weight, weight.sizes(), stride, padding, dilation, output_padding, groups.expect_int());
     if (has_names(made)) return this->stock(keys, args...);
     const bool wants_bias = wanted[2];
     wanted = {false, false, true};
@@ -383,7 +388,7 @@ int64_t missed(const char* name) { return miss && miss->name == name ? static_ca
 
 // What to do the next time that the call comes which was `missed`.
 void remember(Plan* plan) {
-  if (miss && miss->call.has_key) table.add(*plan, miss->call.key());
+  if (miss && miss->call.has_key) table.add(*plan, (plan->most_cells ? miss->call.kind() : miss->call.key()).view());
 }
 
 void forget(int64_t slot) { table.forget(slot); }

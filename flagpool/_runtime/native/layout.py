@@ -11,6 +11,7 @@ from flagpool._ops.operators import OPERATORS, Form
 from flagpool._problem.operands import ROLES
 
 SLOTS = 4096  # calls that are remembered at once
+SIGHTINGS = 8192  # sizes that went to stock, and are watched in case they recur
 MOST_INPUTS, MOST_RESULTS, MOST_DIMS = 3, 2, 5
 DTYPES = {  # with their names in C++. A dtype crosses as its place in this table
     torch.float16: "Half",
@@ -37,18 +38,30 @@ class Memory(IntEnum):
     COUNT = RESULTS + MOST_RESULTS
 
 
+class Recurrence(IntEnum):
+    """When a size that has been left to stock gets a plan after all."""
+
+    STREAK = 16  # sightings in a row,
+    GAP = 256  # each within so many sightings of other sizes;
+    CREDIT = 1024  # or so many in all. A call that nearly repays its planning needs no more than a streak
+    MULTIPLIER = 0x2545F4914F6CDD1D  # of the hash
+
+
 def _struct(name: str, /, **fields: Any) -> Any:
     return type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
 
 
+Sighting = _struct("Sighting", tag=c_int64, at=c_int64, streak=c_int64, credit=c_int64)
 Shared = _struct(
     "Shared",
     families=c_int64,  # the switch: a bit for each that is on
     keeps_layout=c_int64,
     is_watched=c_int64,  # Python has to see every call
     replays=c_int64 * SLOTS,
+    sighted=c_int64,  # in all
+    sightings=Sighting * SIGHTINGS,
 )
-Driver = _struct("Driver", launch=c_void_p, stream_of=c_void_p)
+Driver = _struct("Driver", launch=c_void_p, stream_of=c_void_p, is_capturing=c_void_p)
 Site = _struct(  # where a front stands
     "Site",
     name=c_char_p,
@@ -56,6 +69,7 @@ Site = _struct(  # where a front stands
     backend=c_char_p,  # the key of the tensors that flagpool takes
     origin=c_char_p,  # by which Python knows its own kernels in the dispatcher
     families=c_int64,  # the bits of the switch that it obeys
+    dims=c_int64,  # that a pool reduces; 0 for any other operator
     beneath=c_void_p,  # from `kernel_at`, before Python's own kernel was registered
 )
 Pointer = _struct("Pointer", memory=c_int64, offset=c_int64)
@@ -77,6 +91,7 @@ Plan = _struct(
     shape=c_int64 * MOST_DIMS,
     strides=c_int64 * MOST_DIMS,
     results=c_int64,  # with none, the call goes to the kernel beneath
+    most_cells=c_int64,  # unless this is 0, so do new sizes of its kind, up to so many cells
     dtypes=c_int64 * MOST_RESULTS,
     step_count=c_int64,
     steps=POINTER(Step),
@@ -97,8 +112,8 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(SHARED))  # other threads may still 
 
 
 def declarations() -> str:
-    lines = [f"enum class {kind.__name__} {{{_members(kind)}}};" for kind in (Form, Memory)]
-    for struct in (Shared, Driver, Site, Pointer, Step, Plan):
+    lines = [f"enum class {kind.__name__} : int64_t {{{_members(kind)}}};" for kind in (Form, Memory, Recurrence)]
+    for struct in (Sighting, Shared, Driver, Site, Pointer, Step, Plan):
         lines.append(f"struct {struct.__name__} {{{''.join(_declared(*field) + ';' for field in struct._fields_)}}};")
     for name, (result, *parameters) in FUNCTIONS.items():
         lines.append(f'extern "C" {_declared(name, result)}({", ".join(_declared("", each) for each in parameters)});')

@@ -1,5 +1,6 @@
 // The calls that Python has told of, by key, and how to repeat them.
 
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/ivalue.h>
 #include <ATen/detail/CUDAHooksInterface.h>
@@ -20,21 +21,41 @@ Driver driver;
 
 using Results = at::Tensor[std::extent_v<decltype(Plan::dtypes)>];
 
-// All that Python's choice for a call can depend on, and the tensors that were passed.
+struct Numbers : c10::SmallVector<int64_t, 64> {
+  void add(c10::IntArrayRef list) { push_back(list.size()), append(list.begin(), list.end()); }
+  std::string_view view() const { return {reinterpret_cast<const char*>(data()), size_in_bytes()}; }
+};
+
+int64_t type_of(const at::Tensor& tensor) { return int64_t{tensor.get_device()} << 16 | static_cast<int>(tensor.scalar_type()) << 1; }
+
 struct Call {
-  c10::SmallVector<int64_t, 64> numbers;
+  Numbers options;
   c10::SmallVector<const at::Tensor*, 4> tensors;
+  int64_t dims = 0;  // that a pool reduces
   bool has_key = true;  // false for an argument that no key can describe
 
-  std::string_view key() const { return {reinterpret_cast<const char*>(numbers.data()), numbers.size_in_bytes()}; }
-
-  void add(int64_t number) { numbers.push_back(number); }
-
-  void add(c10::IntArrayRef list) {
-    add(list.size());
-    numbers.append(list.begin(), list.end());
+  // All that Python's choice for the call can depend on.
+  Numbers key() const {
+    Numbers key = options;
+    for (const at::Tensor* tensor : tensors) {
+      key.add(tensor->sizes()), key.add(tensor->strides());
+      key.push_back(type_of(*tensor) | reinterpret_cast<uintptr_t>(tensor->const_data_ptr()) % 16 == 0);
+    }
+    return key;
   }
 
+  // The same without its sizes, as `kind_of` in `history.py`.
+  Numbers kind() const {
+    Numbers kind = options;
+    for (const at::Tensor* tensor : tensors) {
+      const int64_t channels = dims && tensor->dim() > dims ? tensor->size(-dims - 1) : 0;
+      kind.append({-1, tensor->dim(), channels, type_of(*tensor), static_cast<int64_t>(tensor->suggest_memory_format())});
+    }
+    return kind;
+  }
+
+  void add(int64_t number) { options.push_back(number); }
+  void add(c10::IntArrayRef list) { options.add(list); }
   void add(c10::SymIntArrayRef list) { add(C10_AS_INTARRAYREF_SLOW(list)); }
 
   template <class T>
@@ -44,15 +65,11 @@ struct Call {
   }
 
   void add(const at::Tensor& tensor) {
-    if (!tensor.defined()) return add(-1);
+    add(tensor.defined());
+    if (!tensor.defined()) return;
     tensors.push_back(&tensor);
     const bool is_strided = !tensor.key_set().has(c10::DispatchKey::Python) && !tensor.is_nested() && tensor.has_storage();
     has_key = has_key && is_strided && tensor.storage().nbytes();  // FSDP frees storage, and leaves the tensor
-    if (!has_key) return;
-    add(tensor.sizes());
-    add(tensor.strides());
-    const bool is_aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
-    add(int64_t{tensor.get_device()} << 16 | static_cast<int>(tensor.scalar_type()) << 1 | is_aligned);
   }
 
   void add_boxed(const c10::IValue& argument) {
@@ -161,11 +178,44 @@ bool repeat(const Known& plan, const Call& call, Results& finished) {
   return true;
 }
 
+constexpr int64_t operator+(Recurrence constant) { return static_cast<int64_t>(constant); }
+
+// As `has_recurred` in `history.py`. Threads may race here, and at worst miscount.
+bool has_recurred(const Call& call, const Known& kind, int64_t cells) {
+  uint64_t tag = kind.slot;
+  for (const at::Tensor* tensor : call.tensors)
+    for (const int64_t size : tensor->sizes()) tag = (tag + size) * +Recurrence::MULTIPLIER & INT64_MAX;
+  Sighting& seen = shared->sightings[(tag >> 32) % std::size(shared->sightings)];
+  const bool is_same = seen.tag == tag;
+  const int64_t streak = 1 + seen.streak * (is_same && shared->sighted - seen.at <= +Recurrence::GAP);
+  const int64_t credit = 1 + seen.credit * is_same + +Recurrence::CREDIT / +Recurrence::STREAK * cells / kind.most_cells;
+  if (streak >= +Recurrence::STREAK || credit >= +Recurrence::CREDIT) return true;
+  seen = {static_cast<int64_t>(tag), ++shared->sighted, streak, credit};
+  return false;
+}
+
+bool is_capturing(const at::Tensor& tensor) {
+  void* stream = nullptr;
+  int status = 0;
+  if (!tensor.is_cuda()) return false;
+  return !find_stream(tensor, &stream) || reinterpret_cast<int (*)(void*, int*)>(driver.is_capturing)(stream, &status) || status;
+}
+
+// For a new size: the entry of its kind, if Python would leave it to stock.
+std::shared_ptr<const Known> find_fleeting(const Call& call) {
+  const auto kind = table.find(call.kind().view());
+  if (!kind || at::globalContext().deterministicAlgorithms() || is_capturing(*call.tensors[0])) return nullptr;
+  int64_t cells = 0;
+  for (const at::Tensor* tensor : call.tensors) cells = std::max(cells, tensor->numel());
+  return cells <= kind->most_cells && !has_recurred(call, *kind, cells) ? kind : nullptr;
+}
+
 enum class Outcome { DONE, FOR_STOCK, FOR_PYTHON };
 
 Outcome replay(const Call& call, Results& results) {
   if (!call.has_key || shared->is_watched) return Outcome::FOR_PYTHON;
-  const auto known = table.find(call.key());
+  auto known = table.find(call.key().view());
+  if (!known) known = find_fleeting(call);
   if (!known || (known->results && !repeat(*known, call, results))) return Outcome::FOR_PYTHON;
   __atomic_fetch_add(&shared->replays[known->slot], 1, __ATOMIC_RELAXED);
   return known->results ? Outcome::DONE : Outcome::FOR_STOCK;

@@ -71,8 +71,8 @@ def load() -> bool:
     """Loads the library for CUDA, if it has been built. That starts no CUDA context."""
     STATE.has_news = False
     if not STATE.functions and _driver() and not obstacle() and (functions := library.opened()):
-        driver = _driver().cuLaunchKernel, ctypes.CDLL("libtorch_cuda.so").aoti_torch_get_current_cuda_stream
-        connect(functions, driver, _loaded_on_cuda)
+        stream_of = ctypes.CDLL("libtorch_cuda.so").aoti_torch_get_current_cuda_stream
+        connect(functions, (_driver().cuLaunchKernel, stream_of, _driver().cuStreamIsCapturing), _loaded_on_cuda)
     return bool(STATE.functions)
 
 
@@ -124,9 +124,9 @@ def remember(slot: int, executable: Executable, inputs: dict[int, int]) -> None:
     STATE.functions.remember(plan)
 
 
-def remember_stock(slot: int) -> None:
+def remember_stock(slot: int, most_cells: int) -> None:
     """Likewise: the call goes to the kernel beneath."""
-    STATE.functions.remember(layout.Plan(slot=slot, results=0))
+    STATE.functions.remember(layout.Plan(slot=slot, results=0, most_cells=most_cells))
 
 
 def forget(slot: int) -> None:

@@ -71,6 +71,12 @@ def _tiles(problem: Problem) -> tuple[int, list[int], list[int], Problem]:
     vectors = sorted({min(full, 4), min(full, 2) if problem.window_cells > _MANY_CELLS else full})
     if axis < len(problem.axes) - 1:
         return axis, vectors, sorted({min(power_of_two(size), width) for width in (line, line // 2)}), problem
-    first = (*problem.pooled, axis)[0]
-    reordered = replace(problem, axes=(*problem.axes[:first], problem.axes[axis], *problem.axes[first:axis]))
-    return axis, [n for n in vectors if n > 1], [0, *[line // 2] * (first < axis and line // 2 < size)], reordered
+    widths = [0, *[line // 2] * (bool(problem.pooled) and line // 2 < size)]
+    return axis, [n for n in vectors if n > 1], widths, outside_the_windows(problem)
+
+
+def outside_the_windows(problem: Problem) -> Problem:
+    """With its last axis, if that is untouched, before the pooled ones."""
+    *outer, last = problem.axes
+    first = (*problem.pooled, len(outer))[0]
+    return replace(problem, axes=(*outer[:first], last, *outer[first:])) if last.windows.is_untouched else problem

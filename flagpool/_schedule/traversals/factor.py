@@ -22,7 +22,7 @@ from flagpool._schedule.traversals.redo import Redo
 
 _LINES = 3  # of each filter. With fewer pooled axes, the first have one weight of 1
 _TILES = (256, 1024)  # weights that it looks at in one step, a thread to each
-_OVERHEAD = 5e-6  # seconds of the first launch, and of the last finding the flag down
+IDLE_SECONDS = 2.5e-6  # of the first launch, and again of the last if it finds the flag down
 _PROGRAMS_TO_REDO = 16  # for each multiprocessor
 
 
@@ -47,6 +47,16 @@ def factored(problem: Problem) -> Problem:
 
 def around(problem: Problem, passes: Candidate, direct: Candidate, device: Device) -> Candidate:
     """`passes` solve the `factored` problem. The estimate is for weights that do factor."""
+
+    def refit(other: Problem) -> tuple[Pass, ...]:
+        middle = passes.refit(factored(other)) if applies(other) else ()
+        return middle and (_factoring(other, device), *middle, _unless_they_fit(direct.refit(other)[0], device))
+
+    every = _factoring(problem, device), *passes.passes, _unless_they_fit(direct.passes[0], device)
+    return Candidate(passes.seconds + 2 * IDLE_SECONDS, "by_factors", every, refit)
+
+
+def _factoring(problem: Problem, device: Device) -> Pass:
     pooled, unit = [problem.axes[a] for a in problem.pooled], _filter_stride(problem)
     filters = math.prod(it.windows.size for it in problem.axes if it.windows.is_untouched and it.strides.weights)
     sides = (*[1] * (_LINES - len(pooled)), *[axis.windows.side for axis in pooled])
@@ -57,15 +67,13 @@ def around(problem: Problem, passes: Candidate, direct: Candidate, device: Devic
         src=Operand(I32), dst=_lines(problem), weights=Operand(problem.operand(WEIGHTS).type), flag=_FLAG
     )
     tile = _TILES[math.prod(sides) > _TILES[0]]
-    first = Pass(
-        "factor",
-        Problem(FACTORED, (lines,), tensors),
-        Schedule((PLAIN,), rows=tile, warps=tile // device.warp_size, traversal=way),
-    )
-    ((_, gathered, schedule),) = direct.passes
-    redo = schedule._replace(traversal=Redo(_PROGRAMS_TO_REDO * device.multiprocessors))
-    last = Pass("redo", gathered.having(flag=_FLAG), redo)
-    return Candidate(passes.seconds + _OVERHEAD, "by_factors", (first, *passes.passes, last))
+    schedule = Schedule((PLAIN,), rows=tile, warps=tile // device.warp_size, traversal=way)
+    return Pass("factor", Problem(FACTORED, (lines,), tensors), schedule)
+
+
+def _unless_they_fit(direct: Pass, device: Device) -> Pass:
+    redo = direct.schedule._replace(traversal=Redo(_PROGRAMS_TO_REDO * device.multiprocessors))
+    return Pass("redo", direct.problem.having(flag=_FLAG), redo)
 
 
 @dataclass(frozen=True)

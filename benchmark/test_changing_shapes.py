@@ -1,0 +1,147 @@
+"""Jobs whose shapes keep changing. Each has a process and an empty cache of its own."""
+
+import gc
+import importlib
+import multiprocessing
+import os
+import random
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import psutil
+import torch
+import torch.nn.functional as F
+
+import flagpool
+from benchmark import timing
+from benchmark.workloads import Workload, scan_shapes
+from flagpool._ops.contract import describe
+from flagpool._runtime.binaries import BINARIES
+from flagpool._runtime.hardware import hardware
+from flagpool._runtime.runner import RUNTIME
+from flagpool._schedule.reuse import Planner
+
+WARM = 30  # requests
+
+
+def boxes(rng):
+    """100 boxes of one map, each pooled to 7x7."""
+    features = torch.randn(1, 256, 56, 76, device="cuda")
+    while True:
+        crops = [[slice(*sorted(rng.sample(range(side + 1), 2))) for side in (56, 76)] for _ in range(100)]
+        yield lambda crops=crops: [F.adaptive_max_pool2d(features[..., rows, columns], 7) for rows, columns in crops]
+
+
+def utterances(rng):
+    while True:
+        x = torch.randn(rng.randint(1, 8), rng.randint(100, 3000), 1024, device="cuda", dtype=torch.float16)
+        yield lambda x=x: F.avg_pool1d(x.transpose(1, 2), 2)
+
+
+def crops(rng):
+    """A U-Net's four max pools, and a pyramid of averages over its second level, with their backward."""
+    while True:
+        sides = [rng.randint(80, 144) for _ in range(3)]
+        shapes = [(2, 32 << level, *(side >> level for side in sides)) for level in range(4)]
+        levels = [torch.randn(shape, device="cuda", requires_grad=True) for shape in shapes]
+
+        def request(levels=levels):
+            pooled = [F.max_pool3d(x, 2) for x in levels] + [F.adaptive_avg_pool3d(levels[1], n) for n in (2, 3, 6)]
+            torch.autograd.grad(pooled, levels, [each.detach() for each in pooled])
+
+        yield request
+
+
+def images(rng):
+    """cuDNN plans each new size once, for whichever side meets it first. So stock meets it before either is timed."""
+    model = importlib.import_module("timm").create_model("pvt_v2_b2_li").cuda().eval()
+    while True:
+        x = torch.randn(1, 3, 32 * rng.randint(10, 32), 32 * rng.randint(10, 32), device="cuda")
+        request = torch.no_grad()(lambda x=x: model(x))
+        request()
+        yield request
+
+
+JOBS = {  # with their requests, and whether they have native replay
+    "boxes": (boxes, 300, True),
+    "utterances": (utterances, 2000, True),
+    "a U-Net's pools on random crops": (crops, 200, True),
+    "PVT-v2 on images of varying size": (images, 80, True),
+    "boxes, without native replay": (boxes, 60, False),
+    "utterances, without native replay": (utterances, 500, False),
+}
+
+
+def _timed(requests, count):
+    """Both sides take each request, and take turns to be the first."""
+    for turn, request in zip(range(count), requests, strict=False):
+        switches = (flagpool.disable, flagpool.enable)[:: 1 if turn % 2 else -1]
+        times = {switch: switch()(timing.wall)(request, turns=1) for switch in switches}
+        yield times[flagpool.disable], times[flagpool.enable]
+
+
+def _job(name, cache, all_are_warm, turn):
+    make, count, has_replay = JOBS[name]
+    os.environ.update(TRITON_CACHE_DIR=str(cache), FLAGPOOL_NATIVE=str(has_replay))
+    requests = make(random.Random(0))
+    try:
+        next(requests)()  # starts CUDA
+        early = list(_timed(requests, WARM))
+    finally:
+        all_are_warm.wait()
+    with turn:
+        late = list(_timed(requests, count - WARM))
+        kernels, further = len(BINARIES), [next(requests) for _ in range(5)]
+        estimate = flagpool.compare(lambda: [(request(), torch.cuda.synchronize()) for request in further]).speed_up
+    stock, ours = map(sum, zip(*late, strict=True))
+    row = {"PyTorch ms": round(stock / len(late) * 1e3, 2), "flagpool ms": round(ours / len(late) * 1e3, 2)}
+    row |= {"speed-up": round(stock / ours, 2), "compare's estimate": round(estimate, 2), "kernels": kernels}
+    return row | {"s lost in all": round(sum(ours - stock for stock, ours in early + late), 1)}
+
+
+def test_jobs(record, tmp_path):
+    """They compile side by side, and are then timed one at a time."""
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(JOBS), context) as pool:
+        shared = manager.Barrier(len(JOBS)), manager.Lock()
+        rows = {name: pool.submit(_job, name, tmp_path / str(i), *shared) for i, name in enumerate(JOBS)}
+        for name, row in rows.items():
+            record({"table": "changing shapes", "job": name, **row.result()})
+
+
+def test_a_new_size_of_a_known_class(record):
+    device, planner = hardware(torch.device("cuda:0")).device, Planner()
+    for op, options in {"max_pool3d": {"kernel_size": 2}, "adaptive_avg_pool3d": {"output_size": (4, 7, 7)}}.items():
+        times = []
+        for shape in scan_shapes():
+            problem, start = describe(Workload(op, shape, options).call("forward"))[0], time.perf_counter()
+            planner.reused(problem, device)
+            times.append(time.perf_counter() - start)
+        record({"table": "planning", "a new size of": op, "ms": round(statistics.median(times[WARM:]) * 1e3, 2)})
+
+
+def _many_shapes():
+    storage, rng, sizes = torch.randn(16 * 300 * 300, device="cuda"), random.Random(0), []
+
+    def pool(height, width):
+        F.avg_pool2d(storage[: 16 * height * width].view(1, 16, height, width), 3, 2, 1)
+
+    shapes = rng.sample([(height, width) for height in range(100, 300) for width in range(100, 300)], 20_004)
+    hot = shapes[-4:]
+    with flagpool.enable():
+        for i, shape in enumerate(shapes[:-4]):
+            pool(*shape)
+            pool(*hot[i % 4])
+            if i in (2000, 19_999):
+                gc.collect()
+                sizes.append(psutil.Process().memory_info().rss)
+    entries = [entry for call, entry in RUNTIME.ledger.entries.items() if tuple(call.input.shape[2:]) in hot]
+    replayed = sum(entry.uses - entry.runs for entry in entries if entry.executable) / 20_000
+    growth = {"MB gained after the first 2,000": round((sizes[1] - sizes[0]) / 1e6, 1), "kernels": len(BINARIES)}
+    return {"hot calls replayed": f"{replayed:.1%}", **growth}
+
+
+def test_20000_shapes_with_four_hot_ones(record):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        record({"table": "20,000 shapes", **pool.submit(_many_shapes).result()})

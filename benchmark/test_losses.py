@@ -1,0 +1,40 @@
+"""Losses that write their windows as convolutions, with their gradient. The libraries are unmodified."""
+
+import functools
+
+import pytest
+import torch
+
+import flagpool
+from benchmark import losses, timing
+
+STOCK_SETTINGS = {"cudnn.benchmark": {"benchmark": True}, "no TF32": {"allow_tf32": False}}
+
+
+@pytest.mark.parametrize("name", losses.LOSSES)
+def test_loss(record, pytestconfig, name):
+    make, shape, _ = losses.LOSSES[name]
+    loss, (x, y) = make(), losses.pair(shape, "cuda")
+    step = functools.partial(losses.gradient, loss, x, y)
+    flagpool.report(reset=True)
+    with flagpool.enable():
+        step()
+    assert [calls.ran > 0 for calls in flagpool.report().values()] == [True] * 2
+    if timing.wall(step, turns=1) > 0.2:  # there is no need to take turns, and no time
+        stock, ours = timing.wall(step, turns=1), flagpool.enable()(timing.wall)(step, turns=21)
+        speed_up = stock / ours
+    else:
+        stock, ours, speed_up = timing.paired(step, step, 21, flagpool.enable)
+    row = {"PyTorch ms": round(stock * 1e3, 2), "flagpool ms": round(ours * 1e3, 2), "speed-up": round(speed_up, 2)}
+    for title, flags in STOCK_SETTINGS.items() if "cudnn" in pytestconfig.getoption("--peers") else ():
+        with torch.backends.cudnn.flags(enabled=True, **flags):
+            row[f"ms with {title}"] = round(
+                min(timing.wall(step, turns=1 if stock > 0.2 else 5) for _ in "12") * 1e3, 2
+            )
+
+    # PyTorch's float64 would take minutes over whole volumes.
+    small = losses.pair([*shape[:2], *(min(side, 32) for side in shape[2:])], "cuda")
+    theirs = losses.error(losses.gradient(loss, *small), loss, *small)
+    error = losses.error(flagpool.enable()(losses.gradient)(loss, *small), loss, *small)
+    assert error < 1e-3
+    record({"table": "losses", "loss": name, **row, "PyTorch's error": f"{theirs:.0e}", "flagpool's": f"{error:.0e}"})

@@ -1,0 +1,1 @@
+"""`compare`: which pools and filters a program calls, and how much faster flagpool makes it."""

@@ -1,0 +1,96 @@
+"""Makes a recorded call again on fresh tensors, to time it."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flagpool._ops.calls import Call, Declined
+from flagpool._ops.contract import describe
+from flagpool._ops.layouts import Layout, layout_name
+from flagpool._ops.operators import Form, Options
+from flagpool._problem.strides import dense_strides, suggests_channels_last
+from flagpool._runtime.runner import RUNTIME
+from flagpool._timing import gpu_seconds
+from flagpool._torch.stock import aten_op
+from flagpool._torch.switch import disable, enable
+
+
+class Times(NamedTuple):
+    stock: float
+    ours: float
+    floor: float
+
+    def times(self, factor: float) -> "Times":
+        return Times(*[factor * seconds for seconds in self])
+
+
+def timed(call: Call, weight: Tensor | None, is_ours: bool) -> Times:
+    """A filter's time depends on whether its weights factor, so it gets the program's own."""
+    with torch.cuda.device(call.input.device), _timing_conditions():
+        with disable():
+            ours = stock = gpu_seconds(_repeated(call, weight))
+        if is_ours:
+            with enable(include=call.operator.family.name, keep_layout=call.keep_layout):
+                ours = gpu_seconds(_repeated(call, weight))
+        return Times(stock, ours, gpu_seconds(torch.empty(bytes_moved(call) // 8 + 1, device="cuda").neg))
+
+
+def forward_options(call: Call) -> Options:
+    if call.operator.backward and call.operator.family.is_adaptive:
+        return Options(output_size=tuple(call.source.shape[-call.operator.family.dims :]))
+    return call.options
+
+
+def bytes_moved(call: Call) -> int:
+    """Offsets are flagpool's own business, and do not count."""
+    try:
+        results = describe(call)[1]
+    except Declined:
+        results = ()
+    moved = filter(None, (call.source, call.winners, *results))
+    return sum(
+        math.prod(t.shape) * t.dtype.itemsize
+        for t in moved
+        if call.operator.form == Form.ATEN or t.dtype.is_floating_point
+    )
+
+
+@contextlib.contextmanager
+def _timing_conditions() -> Iterator[None]:
+    """Most of PyTorch's backwards would refuse to run in deterministic mode."""
+    mode, observer = torch.get_deterministic_debug_mode(), RUNTIME.observer
+    try:
+        torch.set_deterministic_debug_mode(0)
+        RUNTIME.observe(None)
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cuda", enabled=False):
+            yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        RUNTIME.observe(observer)
+
+
+def _repeated(call: Call, weight: Tensor | None) -> Callable[[], object]:
+    """By the way that a program would come to it."""
+    operator, forward = call.operator, call.operator._replace(backward=False)
+    pool = aten_op(forward) if operator.form == Form.ATEN else getattr(torch.ops.aten, operator.family.name)
+    image = _filled(call.input).requires_grad_(operator.backward or operator.form == Form.OFFSETS)
+    bias = call.bias and _filled(call.bias)
+    arguments = forward.listed(forward_options(call), input=image, weight=weight, bias=bias, transposed=False)
+    if not operator.backward:
+        return lambda: pool(*arguments)
+    gradient, result = _filled(call.source), pool(*arguments)
+    result = result[0] if isinstance(result, tuple) else result
+    return lambda: torch.autograd.grad(result, image, gradient, retain_graph=True)
+
+
+def _filled(layout: Layout) -> Tensor:
+    shape, strides, dtype, device, aligned = layout
+    if len(shape) > 2 and layout_name(layout) == "contiguous" and not suggests_channels_last(shape, strides):
+        strides = dense_strides(shape)  # stock CUDA's adaptive pools step out of bounds by the stride of a lone channel
+    extent = 2 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+    values = torch.randn(extent, dtype=dtype, device=device, generator=torch.Generator(device))
+    return values.as_strided(shape, strides, int(not aligned)).detach()

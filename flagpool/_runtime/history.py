@@ -1,0 +1,92 @@
+"""Tells a call whose sizes keep changing from one that repeats. It counts, and never looks at the clock."""
+
+import itertools
+import math
+from collections import deque
+from enum import IntEnum
+
+from flagpool._ops.calls import Call
+from flagpool._ops.layouts import Layout
+from flagpool._ops.operators import Form, Operator
+from flagpool._problem.strides import suggests_channels_last
+from flagpool._runtime.ledger import Entry
+from flagpool._runtime.native.layout import SHARED, SIGHTINGS, Recurrence
+
+_SETTLED = 64  # uses, after which a size is one of the program's own. A network may repeat a passing one in each block
+_NEAR = 1.9  # the levels of a pyramid differ by more than this, in cells
+_PASSING_SIZES = 8  # of one kind of call
+_PASSING_CALLS = 32  # of one operator, each made at most twice: then windows or channels change with the sizes
+_MOST_KINDS = 1024
+
+
+class Sizes(IntEnum):
+    FIXED = 0  # each gets a search, and kernels, of its own
+    VARYING = 1  # they share both
+    FLEETING = 2  # and one that cannot repay its planning is left to stock until it recurs
+
+
+def kind_of(call: Call) -> Call:
+    """The call without its sizes. `plans.h` must tell apart any two that this does."""
+    image, family, options = call.input, call.operator.family, call.options
+    if family.is_adaptive and call.grad_output:
+        options = options._replace(output_size=tuple(call.grad_output.shape[-family.dims :]))
+    is_channels_last = len(image.shape) in (4, 5) and suggests_channels_last(image.shape, image.strides)
+    channels = [0] * len(image.shape)
+    channels[-family.dims - 1 : -family.dims] = image.shape[-family.dims - 1 : -family.dims]
+    weight = call.weight and call.weight._replace(strides=(), aligned=True)
+    unsized = Layout(tuple(channels), (), image.dtype, image.device)
+    return Call(call.operator, options, unsized, weight=weight, is_channels_last=is_channels_last)
+
+
+def cells_of(call: Call) -> int:
+    return max([math.prod(tensor.shape) for tensor in _tensors(call)])
+
+
+class History:
+    def __init__(self) -> None:
+        self._by_kind: dict[Call, dict[tuple[int, ...], Entry]] = {}  # the latest sizes that have not settled
+        self._by_operator: dict[Operator, deque[Entry]] = {}
+
+    def sizes(self, call: Call) -> Sizes:
+        """For a call that is new."""
+        kind = _in_any_form(call)
+        latest = list(self._by_operator.get(kind.operator, ()))
+        others = [it for it, entry in list(self._by_kind.get(kind, {}).items()) if entry.uses < _SETTLED]
+        others = [shape for shape in others if shape != call.input.shape]
+        if len(others) >= _PASSING_SIZES or (len(latest) == _PASSING_CALLS and all(it.uses <= 2 for it in latest)):
+            return Sizes.FLEETING
+        cells = sorted(map(math.prod, [*others, call.input.shape]))
+        return Sizes.VARYING if any(b < _NEAR * a for a, b in itertools.pairwise(cells)) else Sizes.FIXED
+
+    def add(self, entry: Entry) -> None:
+        kind = _in_any_form(entry.call)
+        earlier = [each for each in self._by_kind.pop(kind, {}).items() if each[1].uses < _SETTLED]
+        self._by_kind[kind] = dict([*earlier[-_PASSING_SIZES:], (tuple(entry.call.input.shape), entry)])
+        self._by_operator.setdefault(kind.operator, deque(maxlen=_PASSING_CALLS)).append(entry)
+        if len(self._by_kind) > _MOST_KINDS:
+            self._by_kind.pop(next(iter(self._by_kind)), None)
+
+
+def has_recurred(call: Call, kind: Entry) -> bool:
+    """Or else notes that it has come once more. `plans.h` does the same in the same table, so either may see a call."""
+    tag = kind.slot
+    for size in itertools.chain(*[tensor.shape for tensor in _tensors(call)]):
+        tag = (tag + size) * Recurrence.MULTIPLIER % 2**63
+    seen = SHARED.sightings[(tag >> 32) % SIGHTINGS]
+    is_same = seen.tag == tag
+    streak = 1 + seen.streak * (is_same and SHARED.sighted - seen.at <= Recurrence.GAP)
+    credit = 1 + seen.credit * is_same + Recurrence.CREDIT // Recurrence.STREAK * cells_of(call) // kind.most_cells
+    if streak >= Recurrence.STREAK or credit >= Recurrence.CREDIT:
+        return True
+    SHARED.sighted += 1
+    seen.tag, seen.at, seen.streak, seen.credit = tag, SHARED.sighted, streak, credit
+    return False
+
+
+def _in_any_form(call: Call) -> Call:
+    return kind_of(call._replace(operator=call.operator._replace(form=Form.ATEN)))
+
+
+def _tensors(call: Call) -> list[Layout]:
+    """In ATen's order."""
+    return [it for it in (call.grad_output, call.input, call.winners, call.weight, call.bias) if it]

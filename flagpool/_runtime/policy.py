@@ -1,0 +1,125 @@
+"""Decides what becomes of a call that is new: a plan of its own, a plan like that of other sizes, or stock's kernel."""
+
+import logging
+import math
+import time
+from dataclasses import dataclass, field
+
+import torch
+
+from flagpool import _internals
+from flagpool._ops import stock
+from flagpool._ops.calls import ADDRESSABLE, Call, Declined
+from flagpool._ops.contract import describe
+from flagpool._ops.operators import Form
+from flagpool._runtime.executable import Executable
+from flagpool._runtime.hardware import hardware
+from flagpool._runtime.history import History, Sizes, cells_of, has_recurred, kind_of
+from flagpool._runtime.ledger import UNLISTED, Entry, Ledger
+from flagpool._runtime.native.layout import Recurrence
+from flagpool._schedule.plan import Plan
+from flagpool._schedule.reuse import Planner
+
+AS_FAST = "PyTorch's kernel is about as fast"
+FLEETING = "its sizes keep changing, and it would not repay planning"
+
+PLANNING_SECONDS = 600e-6  # that a new size of a known class costs the host, from the dispatcher to the launch
+
+_log = logging.getLogger("flagpool")
+
+
+@dataclass
+class Policy:
+    ledger: Ledger = field(default_factory=Ledger)
+    history: History = field(default_factory=History)
+    planner: Planner = field(default_factory=Planner)
+    trained_shapes: set[tuple[int, ...]] = field(default_factory=set)  # of weights that only look like filters
+    saves_time_on: tuple[str, ...] = ("cuda",)  # elsewhere every call gets a plan of its own, so that tests reach it
+    seconds_planning: float = 0.0  # for `compare`
+
+    def leave_to_stock(self, weight_shape: tuple[int, ...]) -> None:
+        if weight_shape not in self.trained_shapes:
+            self.trained_shapes.add(weight_shape)
+            self.ledger.clear(lambda call: call.weight is not None and call.weight.shape == weight_shape)
+
+    def entry(self, call: Call, may_defer: bool) -> Entry:
+        """Threads that meet the same new call each plan it, since Ctrl-C or a fork could strand a lock."""
+        if found := self.ledger.entries.get(call):
+            return found
+        start = time.perf_counter()
+        entry = self._new_entry(call, may_defer)
+        self.seconds_planning += time.perf_counter() - start
+        return entry
+
+    def is_passing(self, call: Call, uses: int) -> bool:
+        """Whether a size that has just come so many times is one of ever new ones."""
+        entry = self.ledger.entries.get(call)
+        is_fleeting = kind_of(call) in self.ledger.entries or self.history.sizes(call) == Sizes.FLEETING
+        return is_fleeting and (entry is None or entry.uses <= uses)
+
+    def would_plan(self, call: Call, uses: int) -> bool:
+        """If it were one of ever new sizes, and came so many times. Offsets are saved only by a forward that is."""
+        if call.operator.backward and call.operator.form == Form.OFFSETS:
+            call = Call(call.operator._replace(backward=False), call.options, call.input)
+        return uses >= Recurrence.STREAK or cells_of(call) > _most_cells(call)
+
+    def _new_entry(self, call: Call, may_defer: bool) -> Entry:
+        if call.weight and call.weight.shape in self.trained_shapes:
+            return self.ledger.add(Entry(call, None, UNLISTED))
+        try:
+            if call.input.device.type not in self.saves_time_on or _must_be_tailored(call):
+                return self._planned(call, is_tailored=True)
+            kind = self.ledger.entries.get(kind_of(call))
+            if may_defer and _can_wait(call) and (kind := kind or self._fleeting(call)) and _stays(call, kind):
+                return kind
+            entry = self._planned(call, is_tailored=self.history.sizes(call) == Sizes.FIXED)
+        except Declined as reason:
+            return self.ledger.add(Entry(call, None, str(reason)))
+        self.history.add(entry)
+        return entry
+
+    def _fleeting(self, call: Call) -> Entry | None:
+        """An entry for the whole kind."""
+        if self.history.sizes(call) != Sizes.FLEETING:
+            return None
+        return self.ledger.add(Entry(kind_of(call), None, FLEETING, most_cells=_most_cells(call)))
+
+    def _planned(self, call: Call, is_tailored: bool) -> Entry:
+        problem, results = describe(call)
+        device, made = hardware(call.input.device).device, Plan()
+        must_gain = call.weight is not None and call.input.device.type in self.saves_time_on
+        if problem and must_gain and not stock.may_be_slower(call, problem, device):
+            return self.ledger.add(Entry(call, None, AS_FAST))
+        if problem:
+            made = (self.planner.tailored if is_tailored else self.planner.reused)(problem, device)
+        if problem and must_gain and not stock.is_clearly_slower(call, problem, made, device):
+            return self.ledger.add(Entry(call, None, AS_FAST))
+        _log.debug("planned %s%s: %s", call, "" if is_tailored else ", as one of many sizes", made)
+        return self.ledger.add(Entry(call, Executable(made, results), None, is_tailored=is_tailored))
+
+
+def is_capturing(call: Call) -> bool:
+    return call.input.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _must_be_tailored(call: Call) -> bool:
+    """A graph is replayed many times. And in deterministic mode no bit may depend on the calls that came before."""
+    return torch.are_deterministic_algorithms_enabled() or is_capturing(call)
+
+
+def _most_cells(call: Call) -> int:
+    """Of a call of this kind that does not repay its planning. What a plan saves is taken to grow with the cells."""
+    if not (problem := describe(call)[0]):
+        return 1
+    saved = stock.seconds_saved(call, problem, hardware(call.input.device).device)
+    return math.ceil(min(cells_of(call) * PLANNING_SECONDS / saved, ADDRESSABLE)) if saved > 0 else ADDRESSABLE
+
+
+def _can_wait(call: Call) -> bool:
+    return not call.outs and not (call.operator.backward and call.operator.form == Form.OFFSETS)
+
+
+def _stays(call: Call, kind: Entry) -> bool:
+    """With stock. A checkpoint makes a forward again inside the backward, and must get the same bits."""
+    is_recomputed = not call.operator.backward and _internals.current_node() is not None
+    return cells_of(call) <= kind.most_cells and (not has_recurred(call, kind) or is_recomputed)
