@@ -6,6 +6,7 @@ Each takes a prediction and a target, and is made only when it is needed, since 
 import importlib
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -99,5 +100,6 @@ def gradient(loss, x, y):
 
 def error(found, loss, x, y):
     """Of a gradient, against float64 on the same device, as a share of its norm."""
-    exact = gradient(loss, x.detach().double().requires_grad_(), y.double())
+    with mock.patch.object(torch, "float", torch.float64):  # MONAI's SSIM converts to that
+        exact = gradient(loss, x.detach().double().requires_grad_(), y.double())
     return float((found - exact).norm() / exact.norm())

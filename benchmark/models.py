@@ -1,5 +1,6 @@
 """The programs whose steps are timed. Each gives its parameters, and a function that computes its loss."""
 
+import gc
 import importlib
 
 import torch
@@ -118,9 +119,10 @@ def centerline_dice():
 
 
 def peak_megabytes(work):
-    """Beyond what is allocated before it."""
+    """Beyond what is held before it, and whatever blocks the allocator happens to have."""
     work()
+    gc.collect()  # meanwhile, autograd's thread lets go of its last results
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     work()
-    return round((torch.cuda.max_memory_allocated() - before) / 1e6)
+    return round((torch.cuda.memory_stats()["requested_bytes.all.peak"] - before) / 1e6)

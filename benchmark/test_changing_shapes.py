@@ -16,6 +16,7 @@ import torch.nn.functional as F
 import flagpool
 from benchmark import timing
 from benchmark.workloads import Workload, scan_shapes
+from flagpool._compare.step import profiled
 from flagpool._ops.contract import describe
 from flagpool._runtime.binaries import BINARIES
 from flagpool._runtime.hardware import hardware
@@ -64,10 +65,10 @@ def images(rng):
 
 
 JOBS = {  # with their requests, and whether they have native replay
-    "boxes": (boxes, 300, True),
+    "boxes": (boxes, 200, True),
     "utterances": (utterances, 2000, True),
-    "a U-Net's pools on random crops": (crops, 200, True),
-    "PVT-v2 on images of varying size": (images, 80, True),
+    "a U-Net's pools on random crops": (crops, 150, True),
+    "PVT-v2 on images of varying size": (images, 60, True),
     "boxes, without native replay": (boxes, 60, False),
     "utterances, without native replay": (utterances, 500, False),
 }
@@ -88,6 +89,7 @@ def _job(name, cache, all_are_warm, turn):
     try:
         next(requests)()  # starts CUDA
         early = list(_timed(requests, WARM))
+        profiled(next(requests))  # the profiler takes seconds to start
     finally:
         all_are_warm.wait()
     with turn:

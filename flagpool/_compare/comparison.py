@@ -16,10 +16,10 @@ _NOISE = 0.005  # of a step
 
 class Change(NamedTuple):
     saved: float = 0.0  # seconds of the GPU
-    planning: float = 0.0  # of the host
+    host: float = 0.0  # that are added, mostly by planning
 
     def __add__(self, other: "Change") -> "Change":  # type: ignore[override]
-        return Change(self.saved + other.saved, self.planning + other.planning)
+        return Change(self.saved + other.saved, self.host + other.host)
 
 
 class Row(NamedTuple):
@@ -59,10 +59,10 @@ class Comparison:
 
         def after(changes: list[Change]) -> float:
             change = sum(changes, Change())
-            return Step(stock.gpu - change.saved, stock.host + change.planning).seconds
+            return Step(stock.gpu - change.saved, stock.host + change.host).seconds
 
         ours, changing = after([row.ahead for row in self._rows]), after([row.if_sizes_change for row in self._rows])
-        planning = sum(row.ahead.planning for row in self._rows)
+        planning = sum(row.ahead.host for row in self._rows)
         self.speed_up, gain = stock.seconds / ours, stock.seconds - ours
         whole = f"On PyTorch the step takes the GPU {_ms(stock.gpu)} and the host {_ms(stock.host)}."
         self._lines += [whole if recorded else "The profiler saw no GPU, so the step is taken to be just these calls."]
@@ -82,7 +82,7 @@ class Comparison:
 
     def _share(self, whole: float, saved: float, planning: float) -> str:
         share = f"Pools and filters take {_ms(self._stock)}, {self._stock / whole:.0%} of the time."
-        return f"{share} flagpool saves the GPU {_ms(saved)}, and planning costs the host {_ms(planning)}."
+        return f"{share} flagpool saves the GPU {_ms(saved)}, and costs the host {_ms(planning)}."
 
 
 def _ms(seconds: float) -> str:

@@ -20,11 +20,13 @@ from flagpool._ops.calls import INVALID, Call
 from flagpool._ops.operators import FAMILIES
 from flagpool._runtime.binaries import BINARIES
 from flagpool._runtime.history import cells_of, kind_of
+from flagpool._runtime.native import replay
 from flagpool._runtime.policy import FLEETING, PLANNING_SECONDS
 from flagpool._runtime.runner import RUNTIME
 from flagpool._torch.state import STATE, Selection
 from flagpool._torch.switch import Switch, enable
 
+_PYTHON_SECONDS = 50e-6  # that a call costs the host without native replay
 _MOST_ROWS = 200  # that are timed
 _MOST_SIZES = 8  # of one row. Each of the others is scaled from the nearest of these
 
@@ -111,14 +113,17 @@ class Recording:
         places = {round(i * (len(calls) - 1) / (_MOST_SIZES - 1)) for i in range(_MOST_SIZES)}
         weight = self._weights.get(kind_of(calls[0]))
         samples = {i: timed(calls[i], weight, is_ours=not row.handed_back) for i in places}
+        python_seconds = _PYTHON_SECONDS if replay.obstacle() else 0
         totals, ahead, if_sizes_change = [], Change(), Change()
         for i, (call, count) in enumerate(row.calls.items()):
             nearest = min(samples, key=lambda place: abs(place - i))
             totals.append(samples[nearest].times(count * (bytes_moved(call) + 1) / (bytes_moved(calls[nearest]) + 1)))
             kept = Change(totals[-1].stock - totals[-1].ours)
             is_planned = row.handed_back in (None, FLEETING) and RUNTIME.policy.would_plan(call, count)
-            anew = kept._replace(planning=PLANNING_SECONDS) if is_planned else Change()
-            ahead, if_sizes_change = ahead + (anew if call in passing else kept), if_sizes_change + anew
+            anew = kept._replace(host=PLANNING_SECONDS) if is_planned else Change()
+            python = Change(host=count * python_seconds)
+            ahead += python + (anew if call in passing else kept)
+            if_sizes_change += python + anew
         total = Times(*map(sum, zip(*totals, strict=True)))
         return row._replace(total=total, ahead=ahead, if_sizes_change=if_sizes_change)
 

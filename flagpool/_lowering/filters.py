@@ -21,5 +21,7 @@ def filter_spec(t: Tiling, scalars: ScalarArgs, checked: tuple[bool, ...]) -> Fi
         may_lack += [lacks] * (taps > 0)
     flat = itertools.chain(*may_lack) if reduction.is_separable else map(any, itertools.product(*may_lack))
     skips_cells = reduction.skips_padding and any(checked)
-    cells = Offsets(tuple([f.cells for f in t.footprints]), checked) if skips_cells else Offsets()
+    # A load lies inside the source or outside it, so its cells share one of a thread's few predicates.
+    loads = [[at for at, width in zip(f.loads, f.widths, strict=True) for _ in range(width)] for f in t.footprints]
+    cells = Offsets(tuple(map(tuple, loads)), checked) if skips_cells else Offsets()
     return FilterSpec(tuple(axes), tuple(flat), skips_cells, cells, t.problem.operands[BIAS] is not None)

@@ -28,6 +28,7 @@ class Call(NamedTuple):
     is_channels_last: bool = False  # whether a convolution's result is, which only ATen can tell
     keep_layout: bool = False
     takes_masks: bool = False  # bool and integer tensors, which stock CUDA refuses
+    has_any_size: bool = False  # it is one of many sizes, so adaptive windows divide an axis only by chance
     outs: tuple[Layout, ...] = ()  # already in the results' shapes
 
     @property

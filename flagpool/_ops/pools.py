@@ -74,7 +74,7 @@ def _problem(
     may_be_hand_made = call.winners and operator.form == Form.ATEN
     flag = Operand(I32, scratch=True) if may_be_hand_made else None
     operands = (*[layout and Operand(TYPES[layout.dtype], layout.aligned) for layout in layouts], None, None, flag)
-    irregular = operator.family.is_adaptive and not _divides_by_design(pooling.windows)
+    irregular = operator.family.is_adaptive and not _divides_by_design(pooling.windows, call.has_any_size)
     return simplified(Problem(operator.reduction, tuple(axes), operands, pooling.divisor, irregular))
 
 
@@ -93,8 +93,10 @@ def _winners(operator: Operator, windows: Sequence[Windows]) -> list[tuple[int, 
     return [(stride * needed, False) for stride, needed in zip(strides, is_needed, strict=True)]
 
 
-def _divides_by_design(windows: Sequence[Windows]) -> bool:
+def _divides_by_design(windows: Sequence[Windows], has_any_size: bool) -> bool:
     """Whether adaptive windows divide their axes, and not by the chance of one input's size."""
+    if has_any_size:
+        return all(w.size == 1 or w.is_untouched for w in windows)
     are_round = all(w.size == 1 or w.step <= 4 or w.step.bit_count() == 1 for w in windows)
     return all(w.scale == 1 for w in windows) and (are_round or windows[-1].source % 8 == 0)
 

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 from flagpool._ops.calls import Call
 from flagpool._ops.layouts import innermost_channels
 from flagpool._ops.operators import Form
@@ -10,16 +12,16 @@ from flagpool._problem.problem import Problem
 from flagpool._schedule import estimate
 from flagpool._schedule.device import H100, Device
 from flagpool._schedule.plan import Plan
+from flagpool._schedule.traversals import factor
 
 
 class _Prices(NamedTuple):
-    """Fitted to the benchmark's rows. Nine calls in ten are within a factor of 4."""
-
     cell: float  # picoseconds for each that is read or written
     visit: float  # and for each cell of each window
     wait: float = 0  # nanoseconds for each cell of one window, where a thread takes a whole large one
 
 
+# Fitted to the benchmark's rows, most of which they give within a factor of 3.
 _POOLS = {  # forward, then backward
     "avg_pool2d": (_Prices(2.6, 0.4, 20), _Prices(12, 1.3)),
     "avg_pool3d": (_Prices(5.6, 0.7, 150), _Prices(1.9, 2.7, 100)),
@@ -31,6 +33,16 @@ _POOLS = {  # forward, then backward
     "adaptive_max_pool3d": (_Prices(15, 0, 40), _Prices(0, 0.9)),
 }
 _MEAN = _Prices(1.2, 0)
+
+# About the least that any of 760 filters took on an H100, forward and backward: by cells written, and by products.
+_TUNED = _Prices(0.7, 0.13), _Prices(0.7, 0.13)  # the layers of networks, in channels-last
+_TUNED_FOR_HALVES = _Prices(1.4, 0.125), _Prices(2.5, 0.25)
+_MATRICES = _Prices(2.9, 0.06), _Prices(8, 0.18)  # many filters of each channel
+_VOLUME = _Prices(15, 1), _Prices(145, 5)  # one filter of one channel
+_DEPTHWISE = _Prices(7, 0.26), _Prices(6.6, 0.4)
+_TUNED_SIDE, _MANY_FILTERS = 7, 8
+_TENSOR_CORE_FILTERS = 32  # from which each further one comes nearly free
+_MARGIN, _WORTH_COMPILING = 1.25, 3e-6
 
 
 def needs_no_help(call: Call) -> bool:
@@ -44,7 +56,7 @@ def seconds_saved(call: Call, problem: Problem, device: Device) -> float:
     """Roughly, by any plan. A forward that saves offsets commits its backward, so it gets the mean of the two."""
     operator, ours = call.operator, _about_ours(problem, device)
     if problem.reduction.filters:
-        return 0
+        return _least_for_a_filter(call, problem, device) - ours
     both = (_MEAN,) if operator.form == Form.MEAN else _POOLS[operator.family.name]
     chosen = both if operator.form == Form.OFFSETS else [both[operator.backward]]
     windows = [w.transposed() for w in problem.windows] if operator.backward else problem.windows
@@ -57,13 +69,46 @@ def seconds_saved(call: Call, problem: Problem, device: Device) -> float:
 
 def _about_ours(problem: Problem, device: Device) -> float:
     """Less the launch, which stock has too."""
-    least = estimate.least_seconds(problem.bytes_read, problem.bytes_written, device)
-    return 1.3 * (least - estimate.least_seconds(0, 0, device))
+    least = estimate.least_seconds(problem.bytes_read * problem.share_read, problem.bytes_written, device)
+    return 1.2 * (least - estimate.least_seconds(0, 0, device))
 
 
 def may_be_slower(call: Call, problem: Problem, device: Device) -> bool:
-    return True
+    """Than the best that a filter's plan could be. It spares a search."""
+    return _is_clearly_over(_least_for_a_filter(call, problem, device), _about_ours(problem, device))
 
 
 def is_clearly_slower(call: Call, problem: Problem, made: Plan, device: Device) -> bool:
-    return True
+    """Than that plan, whatever the weights are."""
+    by_factors = made.passes[0].strategy == "factor"
+    ours = factor.seconds_unfactored(made.passes, device) if by_factors else made.seconds
+    return _is_clearly_over(_least_for_a_filter(call, problem, device), ours - estimate.least_seconds(0, 0, device))
+
+
+def _is_clearly_over(theirs: float, ours: float) -> bool:
+    return theirs > _MARGIN * ours + _WORTH_COMPILING
+
+
+def _least_for_a_filter(call: Call, problem: Problem, device: Device) -> float:
+    assert call.weight
+    (filters, _, *sides), channels, backward = call.weight.shape, call.input.shape[1], call.operator.backward
+    prices, each = _filter_prices(call, sides, filters // channels)[backward], filters / channels
+    products = (problem.inputs if backward else problem.outputs) * math.prod(sides)
+    picoseconds = prices.cell * problem.outputs + prices.visit * products * min(_TENSOR_CORE_FILTERS / each, 1)
+    return 1e-12 * picoseconds * H100.multiprocessors / device.multiprocessors
+
+
+def _filter_prices(call: Call, sides: list[int], filters_of_a_channel: int) -> tuple[_Prices, _Prices]:
+    is_alone, options = call.input.shape[1] == 1, call.options
+    if filters_of_a_channel >= _MANY_FILTERS and (is_alone or call.is_channels_last):
+        return _MATRICES
+    if is_alone:
+        return _VOLUME if len(sides) == 3 and filters_of_a_channel == 1 else _DEPTHWISE
+    is_a_layer = filters_of_a_channel == max(options.dilation) == 1 and len(sides) < 3
+    if is_a_layer and call.is_channels_last and max(sides) <= _TUNED_SIDE:
+        return _TUNED
+    return (
+        _TUNED_FOR_HALVES
+        if is_a_layer and call.input.dtype == torch.float16 and max(options.stride) == 1
+        else _DEPTHWISE
+    )

@@ -98,6 +98,11 @@ class Problem:
         return sum(map(self.nbytes, self.read))
 
     @cached_property
+    def share_read(self) -> float:
+        """A stride beyond the window skips whole rows."""
+        return math.prod([min(w.taps * w.scale / w.step, 1) for w in self.windows[:-1]])
+
+    @cached_property
     def bytes_written(self) -> int:
         return sum(map(self.nbytes, self.written))
 

@@ -13,7 +13,7 @@ from flagpool._runtime.ledger import Entry
 from flagpool._runtime.native.layout import SHARED, SIGHTINGS, Recurrence
 
 _SETTLED = 64  # uses, after which a size is one of the program's own. A network may repeat a passing one in each block
-_NEAR = 1.9  # the levels of a pyramid differ by more than this, in cells
+_NEAR = 1.9  # the levels of a pyramid differ by more than this, in cells and along some axis
 _PASSING_SIZES = 8  # of one kind of call
 _PASSING_CALLS = 32  # of one operator, each made at most twice: then windows or channels change with the sizes
 _MOST_KINDS = 1024
@@ -55,8 +55,8 @@ class History:
         others = [shape for shape in others if shape != call.input.shape]
         if len(others) >= _PASSING_SIZES or (len(latest) == _PASSING_CALLS and all(it.uses <= 2 for it in latest)):
             return Sizes.FLEETING
-        cells = sorted(map(math.prod, [*others, call.input.shape]))
-        return Sizes.VARYING if any(b < _NEAR * a for a, b in itertools.pairwise(cells)) else Sizes.FIXED
+        pairs = itertools.combinations([*others, call.input.shape], 2)
+        return Sizes.VARYING if any(itertools.starmap(_are_near, pairs)) else Sizes.FIXED
 
     def add(self, entry: Entry) -> None:
         kind = _in_any_form(entry.call)
@@ -81,6 +81,13 @@ def has_recurred(call: Call, kind: Entry) -> bool:
     SHARED.sighted += 1
     seen.tag, seen.at, seen.streak, seen.credit = tag, SHARED.sighted, streak, credit
     return False
+
+
+def _are_near(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    cells, *sides = (
+        max(pair) < _NEAR * min(pair) for pair in [(math.prod(one), math.prod(other)), *zip(one, other, strict=True)]
+    )
+    return cells or all(sides)
 
 
 def _in_any_form(call: Call) -> Call:

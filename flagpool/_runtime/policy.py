@@ -85,7 +85,7 @@ class Policy:
         return self.ledger.add(Entry(kind_of(call), None, FLEETING, most_cells=_most_cells(call)))
 
     def _planned(self, call: Call, is_tailored: bool) -> Entry:
-        problem, results = describe(call)
+        problem, results = describe(call._replace(has_any_size=not is_tailored))
         device, made = hardware(call.input.device).device, Plan()
         must_gain = call.weight is not None and call.input.device.type in self.saves_time_on
         if problem and must_gain and not stock.may_be_slower(call, problem, device):

@@ -45,6 +45,7 @@ class Prices(NamedTuple):
     tail: float  # in lifetimes of a program
 
 
+_PREDICATED = 0.15  # of a skip, for a product whose cell may lie outside the source
 _ISSUE = 0.14  # nanoseconds for a warp's instruction: four a cycle
 PRICES = Prices(
     Instructions(
@@ -120,8 +121,7 @@ def least_seconds(read: float, written: float, device: Device) -> float:
 
 def count(t: Tiling, device: Device) -> Work:
     problem, schedule, warp = t.problem, t.schedule, device.warp_size
-    # A stride beyond the window skips whole rows.
-    read = problem.bytes_read * math.prod([min(w.taps * w.scale / w.step, 1) for w in t.windows[:-1]])
+    read = problem.bytes_read * problem.share_read
     written = problem.bytes_written
     copies = schedule.rows * schedule.planes / (schedule.warps * warp)  # of the block, in one thread
     vector = min(t.plane_vector(SRC), copies)  # channels in one load
@@ -164,7 +164,7 @@ def count(t: Tiling, device: Device) -> Work:
         loaded_lines=loads * load_lines + weight_loads * weight_lines,
         stored_lines=store_lines,
         shared_words=2 * copies * t.results * (rounds + shuffled * len(problem.written)),
-        waits=effort.waits,
+        waits=effort.waits + t.needs_the_flag_down,
         barriers=2 * (rounds + min(shuffled, steps) + (t.lanes > 1)),
         loaded_registers=copies * t.cells * len(problem.read) * effort.written_reads,
         kept_registers=copies * t.results * t.fields * effort.kept + held,
@@ -181,6 +181,15 @@ def _weights(t: Tiling, copies: float, warp: int) -> tuple[float, float]:
         is_by_thread = last.windows.is_untouched and last.strides.weights
         return t.weights, min(last.windows.size, warp) / 2 if is_by_thread else 1
     return t.weights * copies, min(schedule.planes, warp) if schedule.neighbours else 1
+
+
+def _lacking(t: Tiling) -> float:
+    """The share of a thread's taps that can lie beyond the window, as in the last iteration of a loop."""
+    there = 1.0
+    for w, f, taps, iterations in zip(t.windows, t.footprints, t.taps, t.iterations, strict=True):
+        if taps:
+            there *= 0 if f.taps and not f.step else min(w.side / taps - iterations + 1, 1)
+    return 1 - there
 
 
 def _instructions(
@@ -201,8 +210,8 @@ def _instructions(
         accesses=loads * len(problem.read) + stores * len(problem.written) + weight_loads / 2,
         cells=cells * ((problem.itemsize(SRC) < 4) + 2 * (len(problem.read) - 1) + 4 * bool(problem.rotation)),
         sums=(combines + cells * reduction.weighs) * problem.is_sum,
-        products=combines * reduction.filters,
-        skips=combines * reduction.skips_padding,
+        products=combines * reduction.filters * max(problem.itemsize(SRC) / 4, 1),
+        skips=combines * (_lacking(t) + _PREDICATED * reduction.skips_padding) if reduction.filters else 0,
         maxima=combines * reduction.selects,
         winners=combines * reduction.selects * (t.fields - 1) * (1 + disorder),
         routings=combines * reduction.routes,

@@ -35,7 +35,7 @@ POOLS = {
 COMPOSITES = [name for name in POOLS if name.startswith("max") or name.endswith("to 1")]
 SMALL, LARGE = (
     {1: (1, 2, 6), 2: (1, 2, 4, 4), 3: (1, 2, 4, 4, 4)},
-    {1: (16, 64, 8192), 2: (16, 64, 96, 96), 3: (4, 16, 48, 48, 48)},
+    {1: (64, 64, 2048), 2: (16, 64, 96, 96), 3: (4, 16, 48, 48, 48)},
 )
 each_size = pytest.mark.parametrize(
     "sizes", [pytest.param(SMALL, id="small"), pytest.param(LARGE, id="large", marks=pytest.mark.gpu)]

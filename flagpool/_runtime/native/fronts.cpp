@@ -24,11 +24,15 @@ struct Scoped {
   T *&variable, *outer;
 };
 
-// From a front to Python.
+// From a front to Python. A boxed call gives its tensors away, so the keys are made first.
 struct Miss {
+  Miss(const std::string& name, const Call& call, Form form) : name(name), form(form) {
+    if (call.has_key) key = call.key(), kind = call.kind();
+  }
+
   const std::string& name;
-  const Call& call;
-  Form form;
+  const Form form;
+  Numbers key, kind;
 };
 
 // From the front of a max pool's composite to that of its leaf, through ATen's own autograd kernel, and back.
@@ -388,7 +392,7 @@ int64_t missed(const char* name) { return miss && miss->name == name ? static_ca
 
 // What to do the next time that the call comes which was `missed`.
 void remember(Plan* plan) {
-  if (miss && miss->call.has_key) table.add(*plan, (plan->most_cells ? miss->call.kind() : miss->call.key()).view());
+  if (miss && !miss->key.empty()) table.add(*plan, (plan->most_cells ? miss->kind : miss->key).view());
 }
 
 void forget(int64_t slot) { table.forget(slot); }

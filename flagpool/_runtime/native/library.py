@@ -107,5 +107,5 @@ def _flags() -> list[str]:
         "FLAGPOOL_OPERATORS(X)": layout.operators(),
     }
     # The dispatcher offers another kernel only through boxed calls, which would cost every call a microsecond.
-    options = ["-shared", "-fPIC", "-O2", "-std=c++2a", "-w", "-fno-access-control"]
+    options = ["-shared", "-fPIC", "-O1", "-std=c++2a", "-w", "-fno-access-control"]
     return options + [f"-D{name}={value}" for name, value in macros.items()]

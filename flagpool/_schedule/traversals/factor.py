@@ -10,12 +10,13 @@ from typing import ClassVar
 
 from flagpool._kernels.spec import ArgRefs, TraversalSpec
 from flagpool._lowering.scalars import ScalarArgs
-from flagpool._lowering.schedule import PLAIN, Schedule, Traversal
+from flagpool._lowering.schedule import GATHER, PLAIN, Schedule, Traversal
 from flagpool._lowering.tiling import Tiling
 from flagpool._problem.operands import FLAG_WORDS, FP32, I32, WEIGHTS, Operand, operands
 from flagpool._problem.problem import Axis, Problem, Strides
 from flagpool._problem.reductions import FACTORED
 from flagpool._problem.windows import untouched
+from flagpool._schedule import single
 from flagpool._schedule.device import Device
 from flagpool._schedule.single import Candidate, Pass
 from flagpool._schedule.traversals.redo import Redo
@@ -23,6 +24,8 @@ from flagpool._schedule.traversals.redo import Redo
 _LINES = 3  # of each filter. With fewer pooled axes, the first have one weight of 1
 _TILES = (256, 1024)  # weights that it looks at in one step, a thread to each
 IDLE_SECONDS = 2.5e-6  # of the first launch, and again of the last if it finds the flag down
+_FILTER_SECONDS = 1.2e-6  # that one of its programs takes over each
+_PROGRAM_SECONDS = 80e-9  # of a multiprocessor, for a program that has nothing to do
 _PROGRAMS_TO_REDO = 16  # for each multiprocessor
 
 
@@ -53,12 +56,21 @@ def around(problem: Problem, passes: Candidate, direct: Candidate, device: Devic
         return middle and (_factoring(other, device), *middle, _unless_they_fit(direct.refit(other)[0], device))
 
     every = _factoring(problem, device), *passes.passes, _unless_they_fit(direct.passes[0], device)
-    return Candidate(passes.seconds + 2 * IDLE_SECONDS, "by_factors", every, refit)
+    seconds = passes.seconds + 2 * IDLE_SECONDS + _filters(problem) // FLAG_WORDS * _FILTER_SECONDS
+    return Candidate(seconds, "by_factors", every, refit)
+
+
+def seconds_unfactored(passes: tuple[Pass, ...], device: Device) -> float:
+    """For weights that turn out not to factor. Every program of the passes still starts, and looks at the flag."""
+    _, *idle, (_, problem, schedule) = passes
+    programs = sum(Tiling(each.problem, each.schedule).programs for each in idle) / device.multiprocessors
+    direct = single.seconds(device, (problem, schedule._replace(traversal=GATHER)))
+    return direct + (1 + len(idle)) * IDLE_SECONDS + programs * _PROGRAM_SECONDS
 
 
 def _factoring(problem: Problem, device: Device) -> Pass:
     pooled, unit = [problem.axes[a] for a in problem.pooled], _filter_stride(problem)
-    filters = math.prod(it.windows.size for it in problem.axes if it.windows.is_untouched and it.strides.weights)
+    filters = _filters(problem)
     sides = (*[1] * (_LINES - len(pooled)), *[axis.windows.side for axis in pooled])
     strides = (*[0] * (_LINES - len(pooled)), *[axis.strides.weights for axis in pooled])
     way = Factor(filters, unit, sum(axis.first_weight for axis in pooled), sides, strides)
@@ -113,6 +125,10 @@ _FLAG = Operand(I32, scratch=True)
 def _lines(problem: Problem) -> Operand:
     kind = problem.operand(WEIGHTS).type
     return Operand(kind if kind.size > 4 else FP32, scratch=True, lasts=True)
+
+
+def _filters(problem: Problem) -> int:
+    return math.prod(it.windows.size for it in problem.axes if it.windows.is_untouched and it.strides.weights)
 
 
 def _longest(problem: Problem) -> int:
