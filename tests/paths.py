@@ -13,6 +13,7 @@ import torch
 import flagpool
 from benchmark.sweep import memory_order
 from flagpool._runtime.build import Target, build
+from flagpool._runtime.runner import RUNTIME
 from tests.cases import Case, both_ways, instrumented, planning_only
 from tests.choosers import features, preferring
 from tests.filters import CONVOLUTIONS, Filter
@@ -188,6 +189,7 @@ def compile_all(name, step=1):
 
 
 def run_all():
+    RUNTIME.policy.saves_time_on = ()
     for each in CASES.values():
         for wide in (False, True):
             with instrumented(each.chooser, wide, guarded=False):

@@ -6,7 +6,11 @@ import torch
 import torch.nn.functional as F
 
 import flagpool
+from benchmark.workloads import Workload
 from flagpool._compare import repeating
+from flagpool._compare.comparison import Change, Comparison, Row
+from flagpool._compare.repeating import Times
+from flagpool._compare.step import Step
 from flagpool._torch.stock import outline
 from tests.cases import DEVICE, placed, succeeds
 
@@ -70,3 +74,28 @@ print(flagpool.compare(lambda: F.avg_pool3d(F.max_pool3d(torch.ones(1, 1, 8, 8, 
     )
     assert "GPU" in last
     assert last.endswith(" False")
+
+
+def test_calls_that_differ_only_in_size_share_a_row():
+    images = [torch.ones(1, 2, side, 4, device=DEVICE) for side in (4, 6, 6, 8)]
+    _, row, *_ = str(flagpool.compare(lambda: [F.avg_pool2d(x, 2) for x in images])).splitlines()
+    assert row.split()[:6] == ["avg_pool2d", "1x2x(4-8)x4", "contiguous", "float32", "2x2", "4"]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "ahead", "last_line"),
+    [
+        (Step(gpu=0.006, host=0.002), Change(0.004), ("1.67x as fast (4.00 ms faster)", "repaid in 500 steps")),
+        (Step(gpu=0.006, host=0.008), Change(0.004), ("1.25x as fast (2.00 ms faster)", "repaid in 1,000 steps")),
+        (Step(gpu=0.006, host=0.020), Change(0.004), ("about as fast", "never repaid")),
+        (Step(gpu=0.006, host=0.020), Change(0.004, 0.005), ("0.80x as fast (5.00 ms slower)", "never repaid")),
+    ],
+    ids=["bound by the GPU", "and then by the host", "bound by the host", "which has to plan"],
+)
+def test_the_last_line_counts_the_host(recorded, ahead, last_line):
+    call = Workload("avg_pool2d", [8, 8, 64, 64], {"kernel_size": 2}).call("forward")
+    comparison = Comparison([Row({call: 1}, None, Times(0.005, 0.001, 0.001), ahead, ahead)], None)
+    comparison.of_a_step(recorded, preparing=2.0 - 1e-9)
+    *_, share, last = str(comparison).splitlines()
+    assert share.startswith(f"Pools and filters take 5.00 ms, {0.005 / max(0.01, recorded.host):.0%}")
+    assert last == "The step will be {}, and the 2.0 s of compiling are {}.".format(*last_line)

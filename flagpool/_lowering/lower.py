@@ -7,7 +7,7 @@ from flagpool._kernels import spec
 from flagpool._kernels.spec import ArgRefs, Offsets
 from flagpool._lowering.filters import filter_spec
 from flagpool._lowering.footprint import reduce_stages, whole_stage
-from flagpool._lowering.scalars import COMPILED_IN, INT32_LIMIT, PASSED, ScalarArgs
+from flagpool._lowering.scalars import COMPILED_IN, INT32_LIMIT, NO_REFS, PASSED, ScalarArgs
 from flagpool._lowering.schedule import PLAIN
 from flagpool._lowering.tiling import Tiling
 from flagpool._lowering.winners import index_stride, winners_spec
@@ -16,6 +16,7 @@ from flagpool._problem.problem import Problem, Strides, extent
 from flagpool._problem.windows import ceil_div
 
 _WITH_STRIDES = range(len(Strides._fields))  # roles
+_NO_SHARING, _NO_FILTER = spec.SharingSpec(), spec.FilterSpec()
 
 
 class Pointer(NamedTuple):
@@ -94,10 +95,10 @@ class _Lowering:
         words = FLAG_WORDS if filters else 1
         return spec.KernelSpec(
             traversal=self.schedule.traversal.spec(t, scalars),
-            sharing=sharing.spec(t, scalars) if sharing else spec.SharingSpec(),
+            sharing=sharing.spec(t, scalars) if sharing else _NO_SHARING,
             reduction=self._reduction(),
             winners=winners_spec(t, scalars),
-            filter=filter_spec(t, scalars, checked) if filters else spec.FilterSpec(),
+            filter=filter_spec(t, scalars, checked) if filters else _NO_FILTER,
             flag=spec.FlagSpec(words * (t.needs_the_flag_down or t.needs_the_flag_raised), t.needs_the_flag_raised),
             tile=self._tile(),
             axes=tuple(map(self._axis, t.axes)),
@@ -203,7 +204,7 @@ class _Lowering:
     def _strides(self, role: int) -> ArgRefs:
         t, problem = self.tiling, self.problem
         if not problem.operands[role]:
-            return ArgRefs()
+            return NO_REFS
         is_written = role in problem.written
         if not is_written and role not in problem.read:  # weights are loaded one by one
             return self.scalars.strides([problem.stride(role, axis) for axis in problem.axes], [PASSED] * len(t.axes))

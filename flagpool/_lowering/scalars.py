@@ -8,6 +8,7 @@ from flagpool._problem.windows import Windows, ceil_div
 
 INT32_LIMIT = 2**31
 COMPILED_IN, PASSED = 0, 1  # as units; a larger one passes a value in whole vectors
+NO_REFS = ArgRefs()
 _ARGUMENTS = 32  # up to Triton 3.6, each length of argument list costs a run of the C compiler
 
 
@@ -63,21 +64,23 @@ class ScalarArgs:
 
     def divisor(self, value: int | None) -> ArgRefs:
         """None stands for a divisor that the kernel has no use for."""
-        return self.passed(*self._division(value)) if value else _compiled_in(self._division(1))
+        return self.passed(*_division(value, self.wide)) if value else _compiled_in(_division(1, self.wide))
 
     def windows(self, w: Windows | None, varies: bool, irregular: bool, unit: int = PASSED) -> ArgRefs:
         """None stands for an untouched axis whose end no load can pass."""
         if w is None:
-            return _compiled_in((INT32_LIMIT - 1, 1, 0, 1, *self._division(1)))
+            return _compiled_in((INT32_LIMIT - 1, 1, 0, 1, *_division(1, self.wide)))
         pattern = PASSED if varies else COMPILED_IN
         scale = pattern if w.scale > 1 or irregular else COMPILED_IN  # an irregular scale is 1 only by chance
-        division = [(number, scale) for number in self._division(w.scale)]
+        division = [(number, scale) for number in _division(w.scale, self.wide)]
         return self.refs([(w.source, unit), (w.step, pattern), (w.first, pattern), (w.last, pattern), *division])
 
-    def _division(self, value: int) -> tuple[int, ...]:
-        """A divisor, and the multiplier and shift that divide any 31-bit number by it."""
-        if self.wide:
-            return (value,)
-        shift = 31 + (value - 1).bit_length()
-        multiplier = ceil_div(1 << shift, value) - 2 * INT32_LIMIT  # the bits of a uint32, in an int32
-        return value, multiplier, shift
+
+@functools.lru_cache(maxsize=1024)
+def _division(value: int, wide: bool) -> tuple[int, ...]:
+    """A divisor, and the multiplier and shift that divide any 31-bit number by it."""
+    if wide:
+        return (value,)
+    shift = 31 + (value - 1).bit_length()
+    multiplier = ceil_div(1 << shift, value) - 2 * INT32_LIMIT  # the bits of a uint32, in an int32
+    return value, multiplier, shift

@@ -1,11 +1,11 @@
 """What a kernel is told about winners."""
 
 from flagpool._kernels.spec import ArgRefs, Offsets, WinnersSpec
-from flagpool._lowering.scalars import COMPILED_IN, PASSED, ScalarArgs, joined
+from flagpool._lowering.scalars import COMPILED_IN, NO_REFS, PASSED, ScalarArgs, joined
 from flagpool._lowering.tiling import Tiling
 from flagpool._problem.operands import DST_WINNERS, SRC_WINNERS
 
-_NONE = WinnersSpec(False, False, False, False, 0, Offsets(), Offsets(), False, ArgRefs(), ArgRefs(), ArgRefs())
+_NONE = WinnersSpec(False, False, False, False, 0, Offsets(), Offsets(), False, NO_REFS, NO_REFS, NO_REFS)
 
 
 def winners_spec(t: Tiling, scalars: ScalarArgs) -> WinnersSpec:
@@ -16,7 +16,7 @@ def winners_spec(t: Tiling, scalars: ScalarArgs) -> WinnersSpec:
     earlier = problem.operands[SRC_WINNERS]
     integers = earlier.type.integers if earlier and reduction.selects else None
     inputs, outputs = zip(*[_tables(t, a) for a in t.axes], strict=True)
-    rotation = ArgRefs()
+    rotation = NO_REFS
     if problem.rotation:
         rotation = joined(scalars.passed(problem.rotation.values), scalars.divisor(problem.rotation.stride))
     return WinnersSpec(

@@ -161,19 +161,21 @@ class Problem:
         return self._vectors.get((role, along), 1)
 
     def widest_vector(self, role: int) -> int:
-        return max([self.vector(role, along) for along in range(len(self.axes))])
+        return max([self._vector(role, a) for a, axis in enumerate(self.axes) if axis.strides[role] == 1], default=1)
 
     @cached_property
     def _vectors(self) -> dict[tuple[int, int], int]:
         return {
-            (role, along): math.gcd(
-                VECTOR_BYTES // self.itemsize(role),
-                *(extent(role, axis) if a == along else self.stride(role, axis) for a, axis in enumerate(self.axes)),
-            )
+            (role, along): self._vector(role, along)
             for role in (*self.read, *self.written)
+            if self.operand(role).aligned
             for along, dense in enumerate(self.axes)
-            if self.operand(role).aligned and dense.strides[role] == 1
+            if dense.strides[role] == 1
         }
+
+    def _vector(self, role: int, along: int) -> int:
+        lengths = [extent(role, axis) if a == along else self.stride(role, axis) for a, axis in enumerate(self.axes)]
+        return math.gcd(VECTOR_BYTES // self.itemsize(role), *lengths) if self.operand(role).aligned else 1
 
 
 def extent(role: int, axis: Axis) -> int:

@@ -116,7 +116,8 @@ def _most_cells(call: Call) -> int:
 
 
 def _can_wait(call: Call) -> bool:
-    return not call.outs and not (call.operator.backward and call.operator.form == Form.OFFSETS)
+    has_offsets = call.operator.backward and call.operator.form == Form.OFFSETS
+    return call.input.dtype.is_floating_point and not call.outs and not has_offsets
 
 
 def _stays(call: Call, kind: Entry) -> bool:

@@ -75,7 +75,8 @@ def run(call: Call, arguments: dict[str, Any], outs: Sequence[Tensor] = (), name
             call = call._replace(outs=_fitted(call, outs))
         if any(tensor.numel() and not tensor.untyped_storage().nbytes() for tensor in (*inputs.values(), *outs)):
             raise Declined(NO_STORAGE)
-        entry = RUNTIME.policy.entry(call, may_defer=name.startswith("aten::"))
+        # Where a custom operator must return offsets, making them from indices would cost more than planning.
+        entry = RUNTIME.policy.entry(call, may_defer=name.startswith("aten::") or call.operator.form != Form.OFFSETS)
         entry.runs += 1
         executable = _ready(entry, trains=inputs[SRC].requires_grad and torch.is_grad_enabled())
         results = executable(inputs, outs)

@@ -94,10 +94,11 @@ def _through_aten(operator: Operator, is_fake: bool, *args: Any) -> Any:
     channels = innermost_channels(operator, image, keep_layout)
     order = sorted(range(len(image.shape)), key=lambda dim: dim == channels)
     shape = image.shape if operator.backward else results[0].shape
-    copies = [
-        torch.empty_permuted(shape, order, dtype=t.dtype, device=first.device).copy_(t.reshape(shape)) for t in results
-    ]
-    return tuple(copies) if len(copies) > 1 else copies[0]
+    for i, result in enumerate(results):
+        wanted = torch.empty_permuted(shape, order, dtype=result.dtype, device=first.device)
+        if is_fake or outline(result) != outline(wanted):
+            results[i] = wanted.copy_(result.reshape(shape))
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def _max_through_aten(operator: Operator, is_fake: bool, image: Tensor, options: Options) -> list[Tensor]:

@@ -3,14 +3,14 @@ import random
 import pytest
 
 from benchmark.workloads import Workload
-from flagpool._lowering.scalars import ScalarArgs
+from flagpool._lowering.scalars import _division
 from tests.schedule.test_planner import plans_of
 
 
 def test_division_by_multiplying_is_exact():
     rng, top = random.Random(0), 2**31 - 1
     for divisor in [*range(1, 300), 2**30, 2**30 + 1, top, *(rng.randrange(1, top) for _ in range(300))]:
-        _, multiplier, shift = ScalarArgs(wide=False)._division(divisor)
+        _, multiplier, shift = _division(divisor, wide=False)
         assert -(2**31) <= multiplier < 0
         for number in (0, divisor - 1, divisor, top // divisor * divisor - 1, top // divisor * divisor, top):
             assert number * (multiplier + 2**32) >> shift == number // divisor

@@ -169,3 +169,12 @@ def test_hot_sizes_stay_replayed_among_many_others(native):
                 POOLS["average"](storage[: 2 * (h := rng.randint(5, 70)) * (w := rng.randint(2, 70))].view(1, 2, h, w))
             POOLS["average"](hot)
     assert (flagpool.report()["avg_pool2d"].ran, len(RUNTIME.ledger.entries)) == (2, entries)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d], ids=str)
+def test_functional_keeps_its_strides_on_stock(layout):
+    for number in range(PLANNED + 1):
+        x = torch.randn(1, 2, 2, 4, 8 + number, device=DEVICE).contiguous(memory_format=layout)
+        y = flagpool.functional.avg_pool3d(x, 2)
+    assert outcomes() == {(PLANNED, (FLEETING, 1))}
+    torch.testing.assert_close(y, F.avg_pool3d(x, 2).contiguous(memory_format=layout), check_stride=True)

@@ -13,7 +13,7 @@ from benchmark.workloads import Workload, scan_shapes
 from flagpool._ops.contract import describe
 from flagpool._schedule import choose, reuse
 from flagpool._schedule.device import H100
-from flagpool._schedule.plan import plan
+from flagpool._schedule.plan import assembled, plan
 from flagpool._schedule.single import Candidate
 from tests import cases, filters
 from tests.kernels import test_filters, test_random
@@ -35,6 +35,16 @@ def test_200_sizes_take_a_few_kernels_and_a_few_searches(name):
                 kernels |= set(planner.reused(describe(make(shape).call(direction))[0], H100).kernels)
     assert len(kernels) <= most
     assert search.call_count <= 60
+
+
+def test_a_size_that_needs_another_kernel_than_its_class_gets_it():
+    planner = reuse.Planner()
+    for side in (64, 65, 66, 63):  # only an odd side leaves a row that no window covers
+        problem = describe(Workload("max_pool2d", (64, 64, side, 64), {"kernel_size": 2}).call("backward"))[0]
+        if side == 64:
+            planner.tailored(problem, H100)
+        made = planner.reused(problem, H100)
+        assert made.steps == assembled(problem, made.passes, H100).steps
 
 
 def test_a_tailored_plan_owes_nothing_to_those_before_it():

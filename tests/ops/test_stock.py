@@ -1,0 +1,35 @@
+"""Which filters are worth taking, by what is known of PyTorch's kernels on an H100."""
+
+import pytest
+
+from benchmark import filters
+from flagpool._ops import stock
+from flagpool._ops.contract import describe
+from flagpool._schedule.device import H100
+from flagpool._schedule.plan import plan
+
+
+def is_taken(workload, direction):
+    call = workload.call(direction)
+    problem = describe(call)[0]
+    return stock.may_be_slower(call, problem, H100) and stock.is_clearly_slower(
+        call, problem, plan(problem, H100), H100
+    )
+
+
+@pytest.mark.parametrize("direction", filters.Filter.directions)
+def test_of_the_listed_filters_only_layers_in_channels_last_are_left(direction):
+    left = {each.name for each in filters.load() if not is_taken(each, direction)}
+    assert left == {"blur-pool-last", "frozen-mobile-last", "frozen-convnext-last"}
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        pytest.param(filters.Filter((1, 3, 32, 32), (3, 3), (1, 1)), id="tiny"),
+        pytest.param(filters.Filter((16, 1, 160_000), (1024,), (0,), 256, multiplier=1026), id="a Fourier transform"),
+        pytest.param(filters.Filter((64, 1, 224, 224), (7, 7), (3, 3), 2, multiplier=64), id="a stem for grey images"),
+    ],
+)
+def test_what_stock_does_well_is_left(workload):
+    assert not is_taken(workload, "forward")
