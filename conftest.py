@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ def pytest_addoption(parser):
     add = parser.getgroup("flagpool").addoption
     add("--ref", choices=("cpu", "cuda"), default="cpu", help="compare with float64 ATen on this device")
     add("--cases", type=int, help="random cases to run (default: 5000 on a GPU, 150 in the interpreter)")
+    add("--all", action="store_true", help="without a GPU, also run the slow cases that `sampled` leaves out")
     add("--level", choices=("core", "comprehensive"), default="core", help="comprehensive adds channels-last twins")
     add("--sets", default="listed,field,sweep", help="the workloads to time; sweep:SEED:COUNT draws other random ones")
     add("--warmup", type=int, default=5, help="replays before a benchmark is timed")
@@ -41,6 +43,17 @@ def pytest_configure(config):
 def pytest_report_header():
     where = "no GPU in use, so kernels run in Triton's interpreter" if INTERPRETED else torch.cuda.get_device_name()
     return f"flagpool: torch {torch.__version__}; {where}"
+
+
+def pytest_collection_modifyitems(config, items):
+    if INTERPRETED and not config.getoption("--all"):
+        seen, left_out = Counter(), []
+        for item in items:
+            if marker := item.get_closest_marker("sampled"):
+                seen[item.function] += 1
+                left_out += [item] * (not marker.args or seen[item.function] % marker.args[0] != 1)
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):

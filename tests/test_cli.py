@@ -55,6 +55,7 @@ RAN_ONCE = [["avg_pool3d", "1", "0"]]
 
 
 @pytest.mark.parametrize("as_module", [False, True])
+@pytest.mark.sampled(2)
 def test_run_keeps_argv_main_and_exit_status(folder, as_module):
     program = ["-m", "program"] if as_module else [folder / "program.py"]
     arguments = ["3", "--report", "-m", "--", "-h"]
@@ -77,6 +78,7 @@ raise KeyError
     assert (ours.stdout, ours.stderr, ours.returncode) == (plain.stdout, plain.stderr, 1)
 
 
+@pytest.mark.sampled
 def test_run_reaches_the_workers_of_torchrun(folder):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29871"]
     found = reports(python("-m", "flagpool", "run", "--report", *launcher, "program.py", "0", cwd=folder))
@@ -100,6 +102,7 @@ if __name__ == "__main__":
     assert list(found.values()) == [RAN_ONCE] * 3
 
 
+@pytest.mark.sampled
 def test_run_reaches_every_rank_under_lightning(tmp_path):
     if importlib.util.find_spec("lightning") is None:
         pytest.skip("needs lightning")
@@ -132,6 +135,7 @@ trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(2, 1, 2, 2, 2)))
     ],
     ids=["set", "disabled", "broken", "off", "unset"],
 )
+@pytest.mark.sampled(3)
 def test_the_environment_variable_needs_no_launcher(tmp_path, installed, environment, expected):
     program = "import sys, torch; it = sys.modules.get('flagpool'); print(bool(it), bool(it) and it.is_enabled())"
     assert succeeds("-c", program, cwd=tmp_path, **environment, **installed) == expected + "\n"

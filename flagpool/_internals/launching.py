@@ -24,6 +24,13 @@ def load(compiled: Any) -> None:
     compiled.asm.clear()  # megabytes of text
 
 
+def forgive_unread_kernels() -> None:
+    """From 3.8 on, the destructor of a kernel whose files in the cache could not be read prints an error."""
+    from triton.compiler import CompiledKernel
+
+    CompiledKernel.module = None
+
+
 def launcher(compiled: Any, programs: int, scalars: tuple[int, ...], device: int) -> Callable[[Sequence[int]], None]:
     """Launches a loaded kernel on the current stream, with these addresses."""
     import triton

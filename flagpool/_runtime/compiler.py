@@ -112,6 +112,7 @@ def compiled(kernel: Kernel, target: Target, trusts_cache: bool = True) -> Any:
             return function(*args)
 
     _workers.start_early()
+    in_triton(launching.forgive_unread_kernels)
     binary = None
     try:
         binary = in_triton(build, kernel, target, True) if trusts_cache else None

@@ -16,6 +16,7 @@ WINDOWS = {
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.sampled(2)
 def test_dtypes(window, dtype):
     op, kwargs = WINDOWS[window]
     check(Case(op, (2, 2, 4, 6, 16), kwargs, dtype=dtype, wants=()))
@@ -23,6 +24,7 @@ def test_dtypes(window, dtype):
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.sampled(3)
 def test_layouts(window, layout):
     op, kwargs = WINDOWS[window]
     check(Case(op, (1, 8, 4, 6, 8), kwargs, layout, "float16", wants=()))

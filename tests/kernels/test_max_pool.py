@@ -35,6 +35,7 @@ CALLS = [
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize("data", ["special", "-inf"])
 @pytest.mark.parametrize(("op", "shape", "kwargs"), CALLS, ids=str)
+@pytest.mark.sampled(3)
 def test_ties_nan_and_minus_infinity(op, shape, kwargs, data, layout):
     check(Case(op, shape, kwargs, layout, data=data, wants=()))
 
@@ -51,6 +52,7 @@ WIDE = [
 
 @pytest.mark.parametrize("data", ["special", "-inf"])
 @pytest.mark.parametrize(("op", "shape", "kwargs"), WIDE, ids=str)
+@pytest.mark.sampled(5)
 def test_ties_nan_and_minus_infinity_in_passes(op, shape, kwargs, data):
     check(Case(op, shape, kwargs, data=data, wants=("by_axes", "sharing", "slide", "disorder")))
 
@@ -74,6 +76,7 @@ def test_training_saves_only_offsets_in_the_fewest_bytes(kernel, dilation, dtype
     [(3, ("tiny",)), (3, ("unrolled",)), (7, ("by_axes", "sharing", "slide")), (7, ("lanes",))],
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_masks(dtype, kernel, wants):
     least, most = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     values = torch.tensor([least] * 30 + [least + 1, most - 1, most])[torch.randint(33, (1, 2, 8, 16))]
@@ -176,6 +179,7 @@ def test_an_index_outside_its_window_sends_its_gradient_nowhere(index):
 
 @pytest.mark.parametrize("output_size", [(5, 9, 7), (2, 12, 6)], ids=str)
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.sampled(4)
 def test_a_block_of_cells_shares_three_uneven_windows(output_size, layout):
     kwargs = {"output_size": output_size}
     case = Case("adaptive_max_pool3d", (1, 2, 7, 13, 11), kwargs, layout, data="ties", wants=("looped blocks",))
@@ -214,6 +218,7 @@ def test_gradients_are_shared_along_an_outer_axis(kernel, dilation):
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_a_backward_in_passes_can_grow_its_outermost_axis_last(shape, kwargs, wants):
     op, wants = f"max_pool{len(shape) - 2}d", ("by_axes", "rotation", *wants)
     _, backward = check(Case(op, shape, kwargs, data="special", wants=wants, forms=("offsets",)))
@@ -229,6 +234,7 @@ def test_a_backward_in_passes_can_grow_its_outermost_axis_last(shape, kwargs, wa
     ],
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_the_slabs_of_a_scatter_cut_through_windows_and_planes(op, shape, kwargs, layout):
     plans = check(Case(op, shape, kwargs, layout, data="ties", wants=("scatter",), forms=("indices", "offsets")))
     assert plans[-1].passes[0].strategy == "scatter"

@@ -20,11 +20,19 @@ def test_the_cases_reach_every_path():
     assert paths.EVERY_FEATURE - paths.reached(paths.CASES.values()) == set()
 
 
-@pytest.mark.parametrize(("target", "step"), [("sm_90", 1), ("sm_80", 7), ("gfx942", 5)])
+@pytest.mark.parametrize(
+    ("target", "step"),
+    [
+        ("sm_90", 7),
+        ("gfx942", 19),
+        *(pytest.param(*each, marks=pytest.mark.sampled) for each in [("sm_90", 1), ("sm_80", 7), ("gfx942", 5)]),
+    ],
+)
 def test_the_paths_compile_under_names_that_a_profile_can_tell_apart(target, step):
     names = succeeds("-m", "tests.paths", "compile", target, step, TRITON_INTERPRET=None).split()
     assert len(names) >= 2 * len(paths.CASES) // step
-    assert {"flagpool_mean_gather", "flagpool_max_gather", "flagpool_max_grad_gather"} <= set(names)
+    assert all(name.startswith("flagpool_") for name in names)
+    assert step > 1 or {"flagpool_mean_gather", "flagpool_max_gather", "flagpool_max_grad_gather"} <= set(names)
 
 
 def test_that_would_notice_the_offsets_that_ptxas_gets_wrong():

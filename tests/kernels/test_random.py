@@ -3,6 +3,8 @@
 import random
 from dataclasses import replace
 
+import pytest
+
 import flagpool
 from tests import paths
 from tests.cases import DEVICE, DTYPES, Case, check
@@ -93,6 +95,7 @@ def _fixed(rng, op, spatial):
 GPU_LARGEST, INTERPRETER_LARGEST = {1: 200, 2: 40, 3: 16}, {1: 48, 2: 12, 3: 6}
 
 
+@pytest.mark.sampled(2)
 def test_random(seed):
     for case in draw(seed, SIZES, GPU_LARGEST if DEVICE == "cuda" else INTERPRETER_LARGEST):
         # Stock CUDA steps between the planes of an adaptive pool by the channels' stride, even if there is one channel.
@@ -100,6 +103,7 @@ def test_random(seed):
         check(case, stock_device="cpu" if crashes_stock else DEVICE)
 
 
+@pytest.mark.sampled
 def test_a_run_on_a_gpu_reaches_every_path():
     cases = (case for seed in range(GPU_CASES // 20) for case in draw(seed, 2, GPU_LARGEST))
     assert paths.EVERY_FEATURE - paths.reached(case for case in cases if "sliced" not in case.layout) == set()

@@ -43,6 +43,7 @@ def run(name):
         if name not in (*STOCK_DECIDES, MISSES_EVERY_CELL)
     ],
 )
+@pytest.mark.sampled(3)
 def test_agrees_with_the_cpu(name):
     if math.prod(ROWS[name]["shape"]) > HUGE:
         check_huge(case_of(name))

@@ -52,6 +52,7 @@ def assert_kernels_ran():
 @each_part
 @pytest.mark.parametrize("dtype", DTYPES)
 @each_op
+@pytest.mark.sampled(5)
 def test_samples(name, dtype, part):
     chosen = samples(name, getattr(torch, dtype), part, few=1)
     for i, sample in enumerate(chosen):
@@ -71,6 +72,7 @@ def test_samples(name, dtype, part):
 
 @each_part
 @each_op
+@pytest.mark.sampled(5)
 def test_gradcheck_and_gradgradcheck(name, part):
     chosen = samples(name, torch.float64, part, few=1)
     with flagpool.enable():

@@ -50,6 +50,7 @@ print(request(kernels[0], build.Target("cuda", 35, 32)).exception())
 @pytest.mark.parametrize(
     "obstacle", ["sys.executable = '/bin/false'", "sys.frozen, compiler.start_helper = True, None"]
 )
+@pytest.mark.sampled(2)
 def test_without_workers_it_compiles_in_place_and_options_reach_the_compiler(compiling, obstacle):
     program = f"""{KERNELS}{obstacle}
 compiled = request(kernels[0]).result()
@@ -60,6 +61,7 @@ print(compiled.metadata.debug, "pointer_range" in compiled.asm["ttir"], "pointer
 
 
 @pytest.mark.parametrize("prelude", ["", "sys.frozen = True"], ids=["elsewhere", "in place"])
+@pytest.mark.sampled(2)
 def test_ctrl_c_while_a_kernel_compiles_gives_pythons_own_exit(compiling, prelude):
     program = f"""{KERNELS}{prelude}
 os.setsid()

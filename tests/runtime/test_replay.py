@@ -46,6 +46,7 @@ def test_a_known_call_gives_the_same_bits_and_counts_without_python(native, name
 
 @pytest.mark.parametrize("name", ["max_pool1d", "max_pool3d", "adaptive_avg_pool2d to 1", "avg_pool2d"])
 @test_drop_in.quietly
+@pytest.mark.sampled(3)
 def test_replayed_calls_are_still_as_stock(native, name):
     test_drop_in.test_as_stock(name, test_drop_in.SMALL)
 

@@ -79,6 +79,7 @@ def larger(rng, shape, dims):
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 12) for start in (1000, 1012)], ids=str)
+@pytest.mark.sampled(2)
 def test_a_refitted_pool_is_right(seeds):
     refitted = set()
     for seed in seeds:

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from benchmark import explain, tune, workloads
 
 
@@ -20,6 +22,7 @@ def test_explain_shows_the_problem_the_passes_the_buffers_and_the_losers(capsys)
     assert "shared" in capsys.readouterr().out
 
 
+@pytest.mark.sampled
 def test_stored_timings_score_the_chooser_with_no_gpu():
     rows = tune.read(Path(workloads.__file__).with_name("results") / "candidates.jsonl.gz")[::10]
     regrets = [each.regret for each in tune.scored(rows)]

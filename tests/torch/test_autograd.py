@@ -53,6 +53,7 @@ def transforms(pool, x):
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("patched", [True, False], ids=["enable", "functional"])
 @each_call
+@pytest.mark.sampled(5)
 def test_transforms(op, shape, args, patched):
     x = torch.randn(shape, dtype=torch.float64)
     with flagpool.enable() if patched else contextlib.nullcontext():

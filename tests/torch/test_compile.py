@@ -79,6 +79,7 @@ def test_a_compiled_max_pool_saves_only_offsets(way):
 
 
 @pytest.mark.parametrize("way", ["enable", "functional"])
+@pytest.mark.sampled(2)
 def test_a_compiled_backward_does_not_need_the_input(way):
     def model(x, functions=flagpool.functional if way == "functional" else F):
         pools = functions.avg_pool2d(x, 4, 1, 1), functions.adaptive_avg_pool2d(x, 3)
@@ -94,6 +95,7 @@ def test_a_compiled_backward_does_not_need_the_input(way):
     assert_matches_the_cpu(results, lambda x: model(x, F), x)
 
 
+@pytest.mark.sampled
 def test_inductor_keeps_the_backward_of_a_small_average(monkeypatch):
     def model(x):
         return F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
@@ -116,6 +118,7 @@ def test_compiled_indices_and_values_alone():
         torch.testing.assert_close(ours, F.max_pool3d(x, 3, 2, return_indices=return_indices))
 
 
+@pytest.mark.sampled
 def test_lists_that_aten_repeats():
     def model(x):
         return F.max_pool2d(x, [3], [2], [1], [1]) + F.max_pool2d(x, [2], [])
@@ -197,6 +200,7 @@ def mixed(x):
     return torch.cat([pooled.flatten() for pooled in pools])
 
 
+@pytest.mark.sampled
 def test_backend_does_not_share_cache_entries_with_inductor():
     x = torch.randn(1, 2, 4, 4, 4, device=DEVICE, requires_grad=True)
     for compiler in ("inductor", backend):
@@ -205,6 +209,7 @@ def test_backend_does_not_share_cache_entries_with_inductor():
     assert_ran("avg_pool3d_backward")
 
 
+@pytest.mark.sampled
 def test_backend_with_dynamic_shapes_and_a_warm_cache():
     x = torch.randn(2, 2, 6, 8, 10, device=DEVICE)
     for _ in ("cold", "warm"):
@@ -236,6 +241,7 @@ def test_functional_compiles_into_one_graph():
 
 
 @pytest.mark.parametrize("operator", POOL_OPERATORS, ids=lambda operator: operator.name)
+@pytest.mark.sampled(3)
 def test_opcheck(operator):
     first, *rest = arguments(operator)
     torch.library.opcheck(custom_op(operator), (placed(first, "channels_last").clone().requires_grad_(), *rest, True))
@@ -270,6 +276,7 @@ def test_functional_keeps_every_derivative_in_compiled_code(op):
     torch.testing.assert_close(results, derivatives(lambda x: stock(x, 2)))
 
 
+@pytest.mark.sampled
 def test_a_size_that_depends_on_data_is_left_to_inductor():
     def model(x):
         return F.avg_pool2d(x[chosen].contiguous(memory_format=torch.channels_last), 6, 1)

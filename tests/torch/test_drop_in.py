@@ -343,6 +343,7 @@ quietly = pytest.mark.filterwarnings(
 @quietly
 @each_size
 @pytest.mark.parametrize("name", POOLS)
+@pytest.mark.sampled(2)
 def test_as_stock(name, sizes):
     run_scenarios(name, pool_of(name), sizes, "contiguous")
     if name in COMPOSITES or DEVICE == "cuda":
@@ -435,6 +436,7 @@ def test_exported_graphs_are_the_same(mode, sizes):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.sampled
 def test_onnx_graphs_are_the_same():
     names = [name for name in POOLS if name in COMPOSITES or not name.startswith("adaptive")]  # ONNX has no others
 

@@ -13,6 +13,7 @@ from flagpool._runtime.native import replay
 from flagpool._torch.state import STATE
 from tests import routes
 from tests.cases import DEVICE, assert_ran, operators_of, succeeds
+from tests.filters import CONVOLUTIONS
 from tests.torch.test_drop_in import POOLS, gradient, input_of, pool_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
@@ -62,7 +63,7 @@ def test_with_replay_a_call_that_finds_the_switch_off_stays_out_of_python(native
 def test_without_replay_a_program_that_stays_off_ends_up_with_stocks_dispatcher(without_replay):
     before, x = tables(), input_of("max_pool2d").requires_grad_()
     for calls in (110, 220):  # each time takes twice as long
-        with flagpool.enable():
+        with flagpool.enable(exclude=CONVOLUTIONS):  # as it is on a GPU
             y = F.max_pool2d(x, 2)
         for _ in range(calls // 8):
             pool_every_way()

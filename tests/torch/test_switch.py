@@ -164,6 +164,7 @@ with flagpool.enable():
     ],
     ids=["disabled", "no GPU", "no Triton"],
 )
+@pytest.mark.sampled(3)
 def test_enable_is_harmless(prelude, environment):
     program = f"""{prelude}
 import torch, flagpool
