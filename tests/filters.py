@@ -22,7 +22,7 @@ class Filter:
     shape: tuple
     kernel: tuple
     options: dict | None = None  # stride, padding, dilation
-    weights: str = "random"  # or box, gaussian, separable; with " special" after it, one is NaN or infinite
+    weights: str = "random"  # or box, gaussian, separable; then " special" for a NaN or infinity, or " nearly"
     multiplier: int = 1
     weight_layout: str | dict = "contiguous"  # or shared: one filter, expanded
     bias: bool = False
@@ -46,7 +46,9 @@ class Filter:
         generator, dtype = torch.Generator().manual_seed(self.seed), getattr(torch, self.dtype)
         filters, (kind, *is_special) = self.shape[1] * self.multiplier, self.weights.split()
         weight = weights_of(kind, filters, self.kernel, generator).to(dtype)
-        if is_special:
+        if is_special == ["nearly"]:
+            weight.view(-1)[-1] *= 1 + 2**-18
+        elif is_special:
             weight.view(-1)[self.seed % weight.numel()] = [math.nan, math.inf][self.seed % 2]
         if self.weight_layout == "shared":
             weight = weight[:1].expand(weight.shape)

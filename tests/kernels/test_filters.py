@@ -34,6 +34,7 @@ def test_path(name):
         ("narrow", "float32", True),  # its corners underflow
         ("separable", "float64", True),
         ("gaussian", "bfloat16", False),  # it was rounded after the product
+        ("separable nearly", "float32", False),
         ("random", "float32", False),
         ("box special", "float32", False),
     ],

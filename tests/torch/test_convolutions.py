@@ -151,6 +151,17 @@ def test_a_frozen_layer_in_channels_last_causes_no_compile(native):
     assert (plans, flagpool.report()["convolution"].handed_back) == ([], {AS_FAST: 2})
 
 
+@pytest.mark.own_choices
+def test_a_filter_that_gains_nothing_is_handed_back_without_a_plan(route):
+    x, weight = randn(1, 2, 8, 8), randn(2, 1, 3, 3)
+    with instrumented(guarded=False) as plans, enable():
+        first = F.conv2d(x, weight, groups=2)
+        with without_python() if route == "native" else contextlib.nullcontext():
+            second = F.conv2d(x, weight, groups=2)
+    assert (plans, flagpool.report()["convolution"].handed_back) == ([], {AS_FAST: 2})
+    torch.testing.assert_close([first, second], [F.conv2d(x, weight, groups=2)] * 2, rtol=0, atol=0)
+
+
 def test_compiled_code_takes_filters_and_leaves_trained_layers(monkeypatch):
     def model(x):
         blurred = F.conv2d(x, blur.to(x), padding=2, groups=2)
