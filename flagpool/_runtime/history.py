@@ -91,7 +91,11 @@ def _are_near(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
 
 
 def _in_any_form(call: Call) -> Call:
-    return kind_of(call._replace(operator=call.operator._replace(form=Form.ATEN)))
+    """Nor does a window over the whole input make a kind of its own for each size."""
+    options, spatial = call.options, tuple(call.input.shape[-call.operator.family.dims :])
+    if options.kernel_size == spatial:
+        options = options._replace(kernel_size=(), stride=())
+    return kind_of(call._replace(operator=call.operator._replace(form=Form.ATEN), options=options))
 
 
 def _tensors(call: Call) -> list[Layout]:

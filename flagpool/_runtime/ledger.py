@@ -37,6 +37,7 @@ class Entry:
     is_tailored: bool = False  # its plan was made for this very size
     slot: int = -1  # under which replay knows it, and counts its replays
     runs: int = 0  # in Python
+    recomputed: tuple[Call, ...] = ()  # the latest sizes of its kind that were due for a plan inside a backward
     _tallied_replays: int = 0
     _uses_at_last_look: int = 1
 

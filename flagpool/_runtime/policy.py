@@ -25,6 +25,8 @@ FLEETING = "its sizes keep changing, and it would not repay planning"
 
 PLANNING_SECONDS = 600e-6  # that a new size of a known class costs the host, from the dispatcher to the launch
 
+_MOST_RECOMPUTED = 16
+
 _log = logging.getLogger("flagpool")
 
 
@@ -64,13 +66,11 @@ class Policy:
         return uses >= Recurrence.STREAK or cells_of(call) > _most_cells(call)
 
     def _new_entry(self, call: Call, may_defer: bool) -> Entry:
-        if call.weight and call.weight.shape in self.trained_shapes:
-            return self.ledger.add(Entry(call, None, UNLISTED))
         try:
             if call.input.device.type not in self.saves_time_on or _must_be_tailored(call):
                 return self._planned(call, is_tailored=True)
             kind = self.ledger.entries.get(kind_of(call))
-            if may_defer and _can_wait(call) and (kind := kind or self._fleeting(call)) and _stays(call, kind):
+            if may_defer and _can_wait(call) and (kind := kind or self._fleeting(call)) and self._stays(call, kind):
                 return kind
             entry = self._planned(call, is_tailored=self.history.sizes(call) == Sizes.FIXED)
         except Declined as reason:
@@ -82,9 +82,28 @@ class Policy:
         """An entry for the whole kind."""
         if self.history.sizes(call) != Sizes.FLEETING:
             return None
-        return self.ledger.add(Entry(kind_of(call), None, FLEETING, most_cells=_most_cells(call)))
+        reason, most_cells = (UNLISTED, ADDRESSABLE) if self._is_trained(call) else (FLEETING, _most_cells(call))
+        return self.ledger.add(Entry(kind_of(call), None, reason, most_cells))
+
+    def _stays(self, call: Call, kind: Entry) -> bool:
+        """With stock. A checkpoint's forward and its recomputation must get the same bits, so they change together."""
+        if cells_of(call) > kind.most_cells:
+            return False
+        if not has_recurred(call, kind):
+            return True
+        if call.operator.backward:
+            return False
+        if _internals.current_node() is not None:
+            kind.recomputed = tuple(dict.fromkeys([call, *kind.recomputed]))[:_MOST_RECOMPUTED]
+            return True
+        return _internals.has_saved_tensor_hooks() and call not in kind.recomputed
+
+    def _is_trained(self, call: Call) -> bool:
+        return call.weight is not None and call.weight.shape in self.trained_shapes
 
     def _planned(self, call: Call, is_tailored: bool) -> Entry:
+        if self._is_trained(call):
+            return self.ledger.add(Entry(call, None, UNLISTED))
         problem, results = describe(call._replace(has_any_size=not is_tailored))
         device, made = hardware(call.input.device).device, Plan()
         must_gain = call.weight is not None and call.input.device.type in self.saves_time_on
@@ -109,18 +128,14 @@ def _must_be_tailored(call: Call) -> bool:
 
 def _most_cells(call: Call) -> int:
     """Of a call of this kind that does not repay its planning. What a plan saves is taken to grow with the cells."""
-    if not (problem := describe(call)[0]):
-        return 1
-    saved = stock.seconds_saved(call, problem, hardware(call.input.device).device)
+    try:
+        problem = describe(call)[0]
+    except Declined:
+        problem = None
+    saved = stock.seconds_saved(call, problem, hardware(call.input.device).device) if problem else 0
     return math.ceil(min(cells_of(call) * PLANNING_SECONDS / saved, ADDRESSABLE)) if saved > 0 else ADDRESSABLE
 
 
 def _can_wait(call: Call) -> bool:
     has_offsets = call.operator.backward and call.operator.form == Form.OFFSETS
-    return call.input.dtype.is_floating_point and not call.outs and not has_offsets
-
-
-def _stays(call: Call, kind: Entry) -> bool:
-    """With stock. A checkpoint makes a forward again inside the backward, and must get the same bits."""
-    is_recomputed = not call.operator.backward and _internals.current_node() is not None
-    return cells_of(call) <= kind.most_cells and (not has_recurred(call, kind) or is_recomputed)
+    return call.input.dtype.is_floating_point and not (call.outs or has_offsets or 0 in call.input.shape)

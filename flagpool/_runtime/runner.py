@@ -75,8 +75,7 @@ def run(call: Call, arguments: dict[str, Any], outs: Sequence[Tensor] = (), name
             call = call._replace(outs=_fitted(call, outs))
         if any(tensor.numel() and not tensor.untyped_storage().nbytes() for tensor in (*inputs.values(), *outs)):
             raise Declined(NO_STORAGE)
-        # Where a custom operator must return offsets, making them from indices would cost more than planning.
-        entry = RUNTIME.policy.entry(call, may_defer=name.startswith("aten::") or call.operator.form != Form.OFFSETS)
+        entry = RUNTIME.policy.entry(call, may_defer=_stock_can_stand_in(call, name))
         entry.runs += 1
         executable = _ready(entry, trains=inputs[SRC].requires_grad and torch.is_grad_enabled())
         results = executable(inputs, outs)
@@ -91,6 +90,13 @@ def run(call: Call, arguments: dict[str, Any], outs: Sequence[Tensor] = (), name
         passed = [each for each, value in arguments.items() if isinstance(value, Tensor)]
         replay.remember(entry.slot, executable, {role: passed.index(each) for role, each in names.items()})
     return results
+
+
+def _stock_can_stand_in(call: Call, name: str) -> bool:
+    """ATen's kernel knows no `keep_layout`. A custom operator restores that, but would have to make offsets."""
+    if name.startswith("aten::"):
+        return not (call.keep_layout and call.operator.family.dims == 3)
+    return call.operator.form != Form.OFFSETS
 
 
 def _awaits(name: str, entry: Entry) -> bool:

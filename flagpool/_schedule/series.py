@@ -40,7 +40,8 @@ def best_of(name: str, problem: Problem, device: Device, rival: Candidate) -> Ca
         split = PASSES[name].candidate(other, device, pick) if PASSES[name].applies(other, device) else ()
         if len(split) != len(parts) or not fits_in_scratch(other, split):
             return ()
-        return tuple([only for part, each in zip(parts, split, strict=True) for only in part.refit(each)])
+        fitted = [only for part, each in zip(parts, split, strict=True) for only in part.refit(each)]
+        return tuple(fitted) if len(fitted) == len(parts) else ()
 
     return joined(name, parts)._replace(refit=refit)
 

@@ -94,6 +94,11 @@ def _candidate(estimated: float, problem: Problem, only: Pass) -> Candidate:
     strategy, schedule, is_reordered = only.strategy, only.schedule, only.problem != problem
 
     def refit(other: Problem) -> tuple[Pass, ...]:
-        return (Pass(strategy, channels.outside_the_windows(other) if is_reordered else other, schedule),)
+        other = channels.outside_the_windows(other) if is_reordered else other
+        if len(other.axes) != len(schedule.axes):
+            return ()
+        # Windows that are compiled in must be the same. Merely to lay out larger ones could take minutes.
+        axes = zip(schedule.axes, only.problem.windows, other.windows, strict=True)
+        return (Pass(strategy, other, schedule),) * all(along.taps or old[2:] == new[2:] for along, old, new in axes)
 
     return Candidate(estimated, strategy, (only,), refit)

@@ -104,11 +104,27 @@ def test_a_size_that_repays_its_planning_gets_it(route, monkeypatch):
     assert_ran("avg_pool2d")
 
 
-def test_a_window_that_changes_with_the_size_is_noticed_too():
+@pytest.mark.parametrize(("cells_left_over", "uses", "planned"), [(0, 3, PLANNED), (1, 1, 32)])
+def test_a_window_that_changes_with_the_size_is_noticed_too(cells_left_over, uses, planned):
     with enable():
-        for length in range(2, 36):
-            F.max_pool2d(torch.ones(1, 1, length, device=DEVICE), (1, length))
-    assert outcomes() == {(32, (FLEETING, 2))}
+        for length in sorted([*range(2, planned + 3)] * uses):
+            F.max_pool2d(torch.ones(1, 1, length + cells_left_over, device=DEVICE), (1, length))
+    assert outcomes() == {(planned * uses, (FLEETING, uses))}
+
+
+def test_an_empty_batch_decides_nothing_for_its_kind(route):
+    with enable():
+        for x in (*map(image, range(PLANNED)), image(20)[:0], image(21)):
+            POOLS["average"](x)
+    assert outcomes() == {(PLANNED + 1, (FLEETING, 1))}
+
+
+def test_keep_layout_holds_for_every_size(route):
+    with flagpool.enable(keep_layout=True):
+        for number in range(PLANNED + 1):
+            x = torch.ones(1, 2, 4, 4, 8 + number, device=DEVICE).contiguous(memory_format=torch.channels_last_3d)
+            assert F.avg_pool3d(x, 2).stride(1) == 1
+    assert_ran("avg_pool3d")
 
 
 def test_other_kinds_of_call_are_not_affected(route):
@@ -148,6 +164,21 @@ def test_a_checkpoint_recomputes_on_the_kernel_that_it_had(reentrant, route):
             POOLS["average"](x)
         checkpoint(lambda x: POOLS["average"](x).sin(), x, use_reentrant=reentrant).sum().backward()
     assert flagpool.report()["avg_pool2d"].ran == 0
+
+
+def test_checkpointed_blocks_change_kernels_between_two_steps(route):
+    def step():
+        y = x
+        for _ in range(Recurrence.STREAK + 2):
+            y = checkpoint(lambda x: pool(x).sin(), y, use_reentrant=False)
+        y.sum().backward()
+        return flagpool.report(reset=True)["avg_pool2d"]
+
+    x, pool = image(50).requires_grad_(), lambda x: F.avg_pool2d(x, 3, 1, 1)
+    with enable():
+        churn(pool)
+        first, second = step(), step()
+    assert (first.ran, second.handed_back) == (0, {})
 
 
 def test_the_levels_of_a_pyramid_each_get_a_plan_of_their_own():

@@ -47,6 +47,14 @@ def test_a_size_that_needs_another_kernel_than_its_class_gets_it():
         assert made.steps == assembled(problem, made.passes, H100).steps
 
 
+def test_a_window_that_was_compiled_in_is_not_laid_out_for_a_larger_one():
+    planner = reuse.Planner()
+    small, large = (Workload("adaptive_avg_pool2d", (256, 512, n, n), {"output_size": 1}) for n in (4, 64))
+    assert not any(it.taps for it in planner.tailored(describe(small.call("forward"))[0], H100).passes[0].schedule.axes)
+    ((recipe,),) = planner._recipes.values()
+    assert recipe.plan(describe(large.call("forward"))[0], H100) is None
+
+
 def test_a_tailored_plan_owes_nothing_to_those_before_it():
     problems = [describe(CALLS["average"][0](shape).call("forward"))[0] for shape in scan_shapes(10)]
     planner = reuse.Planner()

@@ -52,8 +52,8 @@ def around(problem: Problem, passes: Candidate, direct: Candidate, device: Devic
     """`passes` solve the `factored` problem. The estimate is for weights that do factor."""
 
     def refit(other: Problem) -> tuple[Pass, ...]:
-        middle = passes.refit(factored(other)) if applies(other) else ()
-        return middle and (_factoring(other, device), *middle, _unless_they_fit(direct.refit(other)[0], device))
+        middle, last = passes.refit(factored(other)) if applies(other) else (), direct.refit(other)
+        return middle and last and (_factoring(other, device), *middle, _unless_they_fit(last[0], device))
 
     every = _factoring(problem, device), *passes.passes, _unless_they_fit(direct.passes[0], device)
     seconds = passes.seconds + 2 * IDLE_SECONDS + _filters(problem) // FLAG_WORDS * _FILTER_SECONDS
