@@ -68,6 +68,30 @@ def filter_means(rows):
     return lines
 
 
+def overview(rows):
+    """Each cell is of the forward, then of the backward."""
+    groups = {}
+    for row in main_rows(rows) + unseen_rows(rows) + filter_rows(rows):
+        if row["set"] != "field" and row["direction"] != "no gradient" and "handed back" not in row:
+            is_listed = row["set"] in ("listed", "filters")
+            name = f"{'listed' if is_listed else 'random'} {row['group']}"
+            groups.setdefault(name, {}).setdefault(row["direction"], []).append(row)
+
+    def cell(directions, summed, over, under):
+        ratios = ([row[over] / row[under] for row in it if is_timed(row, over)] for it in directions.values())
+        return " / ".join(f"{(value := summed(each)):.{1 if value < 9.95 else 0}f}" for each in ratios)
+
+    return [
+        {
+            "calls": name,
+            "x floor": cell(directions, geometric_mean, "flagpool", "floor"),
+            "worst": cell(directions, max, "flagpool", "floor"),
+            "speed-up": cell(directions, geometric_mean, "aten", "flagpool"),
+        }
+        for name, directions in sorted(groups.items())
+    ]
+
+
 def details(rows):
     return [
         {
@@ -158,7 +182,7 @@ def sections(rows):
         found[title] = [{key: value for key, value in row.items() if key not in ("table", "commit")} for row in members]
     found |= {"field and sweep": details(unseen_rows(rows)), "spread, field and sweep": spread(unseen_rows(rows))}
     found |= {"filters": details(filter_rows(rows)), "means, filters": filter_means(filter_rows(rows))}
-    found |= {"behind a peer": losses(rows), "geometric means": means(main_rows(rows))}
+    found |= {"behind a peer": losses(rows), "geometric means": means(main_rows(rows)), "overview": overview(rows)}
     return {title: members for title, members in found.items() if members}
 
 
