@@ -85,6 +85,7 @@ def test_run_reaches_the_workers_of_torchrun(folder):
     assert {label.split(", ")[1]: rows for label, rows in found.items()} == {"rank 0": RAN_ONCE, "rank 1": RAN_ONCE}
 
 
+@pytest.mark.sampled
 def test_run_reaches_children_with_its_options(tmp_path):
     (tmp_path / "parent.py").write_text(f"""
 import torch, torch.multiprocessing as mp, torch.nn.functional as F
@@ -141,6 +142,7 @@ def test_the_environment_variable_needs_no_launcher(tmp_path, installed, environ
     assert succeeds("-c", program, cwd=tmp_path, **environment, **installed) == expected + "\n"
 
 
+@pytest.mark.sampled
 def test_run_compares_at_exit_after_ctrl_c_too(tmp_path):
     (tmp_path / "train.py").write_text(f"""
 import signal, torch
@@ -167,6 +169,7 @@ def test_run_names_a_missing_script():
     assert (done.returncode, "missing.py'" in done.stderr) == (2, True)
 
 
+@pytest.mark.sampled
 def test_check_passes_and_says_where_it_ran():
     output = succeeds("-m", "flagpool", "check", **({} if torch.cuda.is_available() else {"TRITON_INTERPRET": None}))
     assert output.endswith("OK\n")

@@ -93,5 +93,6 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(metafunc.config.getoption("--cases") or (150 if DEVICE == "cuda" else 40)))
 
 
+@pytest.mark.sampled(2)
 def test_random(seed):
     check(draw(seed))

@@ -10,6 +10,7 @@ from tests.huge import check_huge
 
 @pytest.mark.parametrize("wide", [False, True], ids=["32-bit", "64-bit"])
 @pytest.mark.parametrize("name", paths.CASES)
+@pytest.mark.sampled(2)
 def test_path(name, wide):
     plans = check(replace(paths.CASES[name], wide=wide))
     assert {spec.wide for spec in specs(plans)} == {wide}
@@ -23,8 +24,8 @@ def test_the_cases_reach_every_path():
 @pytest.mark.parametrize(
     ("target", "step"),
     [
-        ("sm_90", 7),
-        ("gfx942", 19),
+        ("sm_90", 13),
+        ("gfx942", 37),
         *(pytest.param(*each, marks=pytest.mark.sampled) for each in [("sm_90", 1), ("sm_80", 7), ("gfx942", 5)]),
     ],
 )

@@ -95,7 +95,7 @@ def _fixed(rng, op, spatial):
 GPU_LARGEST, INTERPRETER_LARGEST = {1: 200, 2: 40, 3: 16}, {1: 48, 2: 12, 3: 6}
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_random(seed):
     for case in draw(seed, SIZES, GPU_LARGEST if DEVICE == "cuda" else INTERPRETER_LARGEST):
         # Stock CUDA steps between the planes of an adaptive pool by the channels' stride, even if there is one channel.

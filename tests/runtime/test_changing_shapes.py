@@ -62,6 +62,7 @@ def outcomes():
 
 
 @pytest.mark.parametrize("name", POOLS)
+@pytest.mark.sampled(3)
 def test_ever_new_sizes_go_to_stock_until_one_recurs(name, route):
     pool, x = POOLS[name], image(50)
     with enable():

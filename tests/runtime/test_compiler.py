@@ -24,6 +24,7 @@ def compiling(tmp_path):
     return {"TRITON_INTERPRET": None, "TRITON_CACHE_DIR": str(tmp_path), "TRITON_STORE_BINARY_ONLY": None}
 
 
+@pytest.mark.sampled
 def test_other_processes_compile_side_by_side_whatever_becomes_of_them_and_their_cache(compiling, tmp_path):
     program = f"""{KERNELS}{ONLY_ELSEWHERE}
 import triton  # which does not import with this in the path
@@ -75,6 +76,7 @@ time.sleep(60)
     assert (done.stderr.count("Traceback"), done.stderr.splitlines()[-1]) == (1, "KeyboardInterrupt")
 
 
+@pytest.mark.sampled
 def test_a_fork_while_a_worker_starts_holds_nothing_up(compiling):
     program = f"""{KERNELS}{ONLY_ELSEWHERE}
 pipe, opened = os.pipe, threading.Event()

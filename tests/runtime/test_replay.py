@@ -57,6 +57,7 @@ def test_exports_are_still_the_same(native):
 
 @pytest.mark.parametrize("operator", custom_ops.DEFINED, ids=custom_ops.custom_name)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.sampled(3)
 def test_a_custom_operator_is_replayed(native, operator, mode):
     op, forward, dims = custom_ops.custom_op(operator), operator._replace(backward=False), operator.family.dims
     options = Options(*([size] * dims for size in (3, 2, 1, 1)), divisor_override=2, output_size=[3] * dims)

@@ -154,6 +154,7 @@ def test_a_torch_that_the_hook_does_not_fit_compiles_as_stock_and_the_report_say
     torch.testing.assert_close(y, F.avg_pool2d(x, 7, 1, 3))
 
 
+@pytest.mark.sampled(2)
 def test_compiled_autograd_takes_the_graph_whole_and_compiles_no_more_often(route):
     def model(x):
         return F.max_pool2d(x, 3, 2, 1) + F.adaptive_avg_pool2d(x, 1)

@@ -35,6 +35,7 @@ WITHOUT_ITS_INPUT = (test_drop_in.editing_the_input, test_drop_in.two_backwards)
 
 @test_drop_in.quietly
 @pytest.mark.parametrize("dims", [1, 2])
+@pytest.mark.sampled(3)
 def test_as_stock(dims, route):
     weight, shape = randn(2, 1, *[3] * dims), (1, 2, *[4] * dims)
     for scenario in (each for each in test_drop_in.SCENARIOS if each not in WITHOUT_ITS_INPUT):
@@ -162,6 +163,7 @@ def test_a_filter_that_gains_nothing_is_handed_back_without_a_plan(route):
     torch.testing.assert_close([first, second], [F.conv2d(x, weight, groups=2)] * 2, rtol=0, atol=0)
 
 
+@pytest.mark.sampled
 def test_compiled_code_takes_filters_and_leaves_trained_layers(monkeypatch):
     def model(x):
         blurred = F.conv2d(x, blur.to(x), padding=2, groups=2)

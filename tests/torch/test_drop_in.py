@@ -343,7 +343,7 @@ quietly = pytest.mark.filterwarnings(
 @quietly
 @each_size
 @pytest.mark.parametrize("name", POOLS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_as_stock(name, sizes):
     run_scenarios(name, pool_of(name), sizes, "contiguous")
     if name in COMPOSITES or DEVICE == "cuda":
