@@ -45,7 +45,7 @@ def test_the_manual_quotes_the_stored_rows():
     stored = ROOT / "benchmark/results/h100.jsonl"
     manual = " ".join((ROOT / "docs/performance.md").read_text().split())
     sections = summary.sections(summary.read(stored))
-    wholes = "steps", "compiled", "small steps", "peak memory"
-    for title in ("geometric means", "spread, field and sweep", "host", *wholes):
+    for title in ("overview", "steps", "changing shapes"):
         for line in sections[title]:
             assert "| {} | {} | {} | {} |".format(*line.values()) in manual
+    assert len([word for word in manual.split() if any(map(str.isalnum, word))]) <= 1200
