@@ -88,9 +88,7 @@ class Case:
 
     @property
     def chooser(self):
-        if self.wants is None or callable(self.wants):
-            return self.wants
-        return choosers.drawing(self.seed % 1000) if self.wants == "any" else choosers.preferring(*self.wants)
+        return choosers.wanting(self.wants, self.seed)
 
     def values(self):
         generator, count = torch.Generator().manual_seed(self.seed), math.prod(self.shape)

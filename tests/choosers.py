@@ -42,6 +42,13 @@ def features(each):
     return {each.strategy, *(name for name, is_taken in taken.items() if is_taken)}
 
 
+def wanting(wants, seed):
+    """For the `wants` of a case, which may be a chooser already."""
+    if wants is None or callable(wants):
+        return wants
+    return drawing(seed % 1000) if wants == "any" else preferring(*wants)
+
+
 def preferring(*wanted):
     """The best candidate with the most of these strategies and features. It is never the tiny one, unless wanted."""
 

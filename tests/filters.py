@@ -37,9 +37,7 @@ class Filter:
 
     @property
     def chooser(self):
-        if self.wants is None or callable(self.wants):
-            return self.wants
-        return choosers.drawing(self.seed % 1000) if self.wants == "any" else choosers.preferring(*self.wants)
+        return choosers.wanting(self.wants, self.seed)
 
     def tensors(self):
         """The input, the weight and the bias, on the CPU."""

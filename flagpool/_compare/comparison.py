@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from flagpool._compare.repeating import Times, forward_options
+from flagpool._compare.repeating import Times
 from flagpool._compare.step import Step
 from flagpool._ops.calls import Call
 from flagpool._ops.layouts import layout_name
@@ -97,7 +97,7 @@ def _changed(stock: float, ours: float) -> str:
 
 def _cells(row: Row) -> tuple[str, ...]:
     call, count = next(iter(row.calls)), sum(row.calls.values())
-    operator, options = call.operator, forward_options(call)
+    operator, options = call.operator, call.forward_options
     values = {name: getattr(options, name) for name in operator.family.options}
     given = [call.weight.shape] if call.weight else []
     given += [value for name, value in values.items() if value != Options._field_defaults[name]]

@@ -11,7 +11,7 @@ from torch import Tensor
 from flagpool._ops.calls import Call, Declined
 from flagpool._ops.contract import describe
 from flagpool._ops.layouts import Layout, layout_name
-from flagpool._ops.operators import Form, Options
+from flagpool._ops.operators import Form
 from flagpool._problem.strides import dense_strides, suggests_channels_last
 from flagpool._runtime.runner import RUNTIME
 from flagpool._timing import gpu_seconds
@@ -37,12 +37,6 @@ def timed(call: Call, weight: Tensor | None, is_ours: bool) -> Times:
             with enable(include=call.operator.family.name, keep_layout=call.keep_layout):
                 ours = gpu_seconds(_repeated(call, weight))
         return Times(stock, ours, gpu_seconds(torch.empty(bytes_moved(call) // 8 + 1, device="cuda").neg))
-
-
-def forward_options(call: Call) -> Options:
-    if call.operator.backward and call.operator.family.is_adaptive:
-        return Options(output_size=tuple(call.source.shape[-call.operator.family.dims :]))
-    return call.options
 
 
 def bytes_moved(call: Call) -> int:
@@ -79,7 +73,7 @@ def _repeated(call: Call, weight: Tensor | None) -> Callable[[], object]:
     pool = aten_op(forward) if operator.form == Form.ATEN else getattr(torch.ops.aten, operator.family.name)
     image = _filled(call.input).requires_grad_(operator.backward or operator.form == Form.OFFSETS)
     bias = call.bias and _filled(call.bias)
-    arguments = forward.listed(forward_options(call), input=image, weight=weight, bias=bias, transposed=False)
+    arguments = forward.listed(call.forward_options, input=image, weight=weight, bias=bias, transposed=False)
     if not operator.backward:
         return lambda: pool(*arguments)
     gradient, result = _filled(call.source), pool(*arguments)

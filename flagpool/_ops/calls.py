@@ -36,6 +36,14 @@ class Call(NamedTuple):
         """The tensor whose windows are reduced."""
         return self.grad_output or self.input
 
+    @property
+    def forward_options(self) -> Options:
+        """An adaptive backward has its `output_size` only in the shape of its gradient."""
+        family = self.operator.family
+        if family.is_adaptive and self.grad_output:
+            return self.options._replace(output_size=tuple(self.grad_output.shape[-family.dims :]))
+        return self.options
+
     def __str__(self) -> str:
         shape = "x".join(map(str, self.input.shape))
         options = (f"{name}={getattr(self.options, name)}" for name in self.operator.parameters if name in _OPTIONS)

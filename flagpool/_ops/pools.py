@@ -133,7 +133,7 @@ def _pooling(call: Call, spatial: Sequence[int]) -> _Pooling:
     family, options = call.operator.family, call.options
     uncounted = [None] * len(spatial)
     if family.is_adaptive:
-        output_size = call.grad_output.shape[-family.dims :] if call.grad_output else options.output_size
+        output_size = call.forward_options.output_size
         require(len(output_size) == len(spatial) and min(output_size) >= 0)
         if 0 in output_size:
             raise Declined("an output size of 0")

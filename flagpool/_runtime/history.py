@@ -27,9 +27,7 @@ class Sizes(IntEnum):
 
 def kind_of(call: Call) -> Call:
     """The call without its sizes. `plans.h` must tell apart any two that this does."""
-    image, family, options = call.input, call.operator.family, call.options
-    if family.is_adaptive and call.grad_output:
-        options = options._replace(output_size=tuple(call.grad_output.shape[-family.dims :]))
+    image, family, options = call.input, call.operator.family, call.forward_options
     is_channels_last = len(image.shape) in (4, 5) and suggests_channels_last(image.shape, image.strides)
     channels = [0] * len(image.shape)
     channels[-family.dims - 1 : -family.dims] = image.shape[-family.dims - 1 : -family.dims]

@@ -11,7 +11,7 @@ from flagpool._problem.windows import ceil_div, untouched
 from flagpool._schedule.choose import choose
 from flagpool._schedule.device import Device
 from flagpool._schedule.search import Pick
-from flagpool._schedule.single import Pass
+from flagpool._schedule.single import Candidate, Pass
 from flagpool._schedule.strategies import tiny
 from flagpool._schedule.traversals.redo import Fill, Redo
 from flagpool._schedule.validate import validated
@@ -38,22 +38,24 @@ class Plan(NamedTuple):
     def sharing(self, kernels: list[Kernel]) -> "Plan":
         """With these in place of its own, which they equal. They know their hashes, and are kept anyway."""
         pairs = zip(kernels, self.steps, strict=True)
-        return self._replace(steps=tuple([Step(Launch(it, *step.launch[1:]), step.pointers) for it, step in pairs]))
+        return self._replace(steps=tuple([Step(step.launch._replace(kernel=it), step.pointers) for it, step in pairs]))
 
     def __str__(self) -> str:
         return ", then ".join(map(str, self.passes)) or "nothing to do"
 
 
 def plan(problem: Problem, device: Device) -> Plan:
-    chosen = choose(problem, device)
+    return plan_of(choose(problem, device), problem, device)
+
+
+def plan_of(chosen: Candidate, problem: Problem, device: Device) -> Plan:
     return assembled(problem, chosen.passes, device)._replace(seconds=chosen.seconds)
 
 
 def assembled(problem: Problem, passes: tuple[Pass, ...], device: Device) -> Plan:
     tilings = [validated(each.problem, each.schedule) for each in passes]
-    if any(
-        tiling.checks_winners for tiling in tilings
-    ):  # hand-made indices can defeat the passes, and then the call is done again in one
+    # Hand-made indices can defeat the passes, and then the call is done again in one.
+    if any(tiling.checks_winners for tiling in tilings):
         _, schedule = tiny.candidate(problem, device, Pick({}))
         fill, redo = _lowering_the_flag(problem), Pass("redo", problem, schedule._replace(traversal=Redo()))
         passes = (fill, *passes, redo)

@@ -11,7 +11,7 @@ from flagpool._problem.problem import Axis, Problem
 from flagpool._schedule import estimate, single
 from flagpool._schedule.choose import choose
 from flagpool._schedule.device import Device
-from flagpool._schedule.plan import Plan, assembled
+from flagpool._schedule.plan import Plan, assembled, plan_of
 from flagpool._schedule.single import Pass, Refit
 from flagpool._schedule.traversals import factor
 from flagpool._schedule.validate import IllegalSchedule
@@ -48,8 +48,9 @@ class Planner:
     def tailored(self, problem: Problem, device: Device) -> Plan:
         """The best for this very size, whatever came before."""
         chosen = choose(problem, device)
-        made = assembled(problem, chosen.passes, device)._replace(seconds=chosen.seconds)
-        return self._adopted(_Recipe(chosen.refit, False), made, _structure(problem, device))
+        return self._adopted(
+            _Recipe(chosen.refit, False), plan_of(chosen, problem, device), _structure(problem, device)
+        )
 
     def reused(self, problem: Problem, device: Device) -> Plan:
         structure = _structure(problem, device)
@@ -79,8 +80,7 @@ class Planner:
         for times, searched in enumerate([problem.loosened(), *[problem] * (not must_be_loose)], 1):
             if all(price > least + times * _WORTH_A_KERNEL for price, *_ in offers):
                 chosen = choose(searched, device)
-                made = assembled(searched, chosen.passes, device)._replace(seconds=chosen.seconds)
-                offer(_Recipe(chosen.refit, searched.loose), made)
+                offer(_Recipe(chosen.refit, searched.loose), plan_of(chosen, searched, device))
         return min(offers, key=lambda each: each[0])[1:]
 
     def _new_kernels(self, made: Plan) -> int:
