@@ -21,25 +21,33 @@ class _Prices(NamedTuple):
     wait: float = 0  # nanoseconds for each cell of one window, where a thread takes a whole large one
 
 
-# Fitted to the benchmark's rows, most of which they give within a factor of 3.
-_POOLS = {  # forward, then backward
-    "avg_pool2d": (_Prices(2.6, 0.4, 20), _Prices(12, 1.3)),
-    "avg_pool3d": (_Prices(5.6, 0.7, 150), _Prices(1.9, 2.7, 100)),
-    "max_pool2d": (_Prices(2.2, 0.9, 20), _Prices(7.3, 0.5)),
-    "max_pool3d": (_Prices(2.5, 1.0, 20), _Prices(3.2, 0.1)),
-    "adaptive_avg_pool2d": (_Prices(3.7, 1.0, 70), _Prices(7.3, 3.5, 6)),
-    "adaptive_avg_pool3d": (_Prices(10, 0.9, 80), _Prices(25, 0, 20)),
-    "adaptive_max_pool2d": (_Prices(11, 0, 65), _Prices(0.9, 2.2)),
-    "adaptive_max_pool3d": (_Prices(15, 0, 40), _Prices(0, 0.9)),
-}
-_MEAN = _Prices(1.2, 0)
+class _Kernels(NamedTuple):
+    forward: _Prices
+    backward: _Prices
 
-# About the least that any of 760 filters took on an H100, forward and backward: by cells written, and by products.
-_TUNED = _Prices(0.7, 0.13), _Prices(0.7, 0.13)  # the layers of networks, in channels-last
-_TUNED_FOR_HALVES = _Prices(1.4, 0.125), _Prices(2.5, 0.25)
-_MATRICES = _Prices(2.9, 0.06), _Prices(8, 0.18)  # many filters of each channel
-_VOLUME = _Prices(15, 1), _Prices(145, 5)  # one filter of one channel
-_DEPTHWISE = _Prices(7, 0.26), _Prices(6.6, 0.4)
+    def of(self, call: Call) -> _Prices:
+        return self.backward if call.operator.backward else self.forward
+
+
+# Fitted to the benchmark's rows, most of which they give within a factor of 3.
+_POOLS = {
+    "avg_pool2d": _Kernels(_Prices(2.6, 0.4, 20), _Prices(12, 1.3)),
+    "avg_pool3d": _Kernels(_Prices(5.6, 0.7, 150), _Prices(1.9, 2.7, 100)),
+    "max_pool2d": _Kernels(_Prices(2.2, 0.9, 20), _Prices(7.3, 0.5)),
+    "max_pool3d": _Kernels(_Prices(2.5, 1.0, 20), _Prices(3.2, 0.1)),
+    "adaptive_avg_pool2d": _Kernels(_Prices(3.7, 1.0, 70), _Prices(7.3, 3.5, 6)),
+    "adaptive_avg_pool3d": _Kernels(_Prices(10, 0.9, 80), _Prices(25, 0, 20)),
+    "adaptive_max_pool2d": _Kernels(_Prices(11, 0, 65), _Prices(0.9, 2.2)),
+    "adaptive_max_pool3d": _Kernels(_Prices(15, 0, 40), _Prices(0, 0.9)),
+}
+_MEAN = _Kernels(_Prices(1.2, 0), _Prices(1.2, 0))
+
+# About the least that any of 760 filters took on an H100: by cells written, and by products.
+_TUNED = _Kernels(_Prices(0.7, 0.13), _Prices(0.7, 0.13))  # the layers of networks, in channels-last
+_TUNED_FOR_HALVES = _Kernels(_Prices(1.4, 0.125), _Prices(2.5, 0.25))
+_MATRICES = _Kernels(_Prices(2.9, 0.06), _Prices(8, 0.18))  # many filters of each channel
+_VOLUME = _Kernels(_Prices(15, 1), _Prices(145, 5))  # one filter of one channel
+_DEPTHWISE = _Kernels(_Prices(7, 0.26), _Prices(6.6, 0.4))
 _TUNED_SIDE, _MANY_FILTERS = 7, 8
 _TENSOR_CORE_FILTERS = 32  # from which each further one comes nearly free
 _MARGIN, _WORTH_COMPILING = 1.25, 3e-6
@@ -57,8 +65,8 @@ def seconds_saved(call: Call, problem: Problem, device: Device) -> float:
     operator, ours = call.operator, _about_ours(problem, device)
     if problem.reduction.filters:
         return _least_for_a_filter(call, problem, device) - ours
-    both = (_MEAN,) if operator.form == Form.MEAN else _POOLS[operator.family.name]
-    chosen = both if operator.form == Form.OFFSETS else [both[operator.backward]]
+    both = _MEAN if operator.form == Form.MEAN else _POOLS[operator.family.name]
+    chosen = both if operator.form == Form.OFFSETS else [both.of(call)]
     windows = [w.transposed() for w in problem.windows] if operator.backward else problem.windows
     cells, outputs = math.prod([w.taps for w in windows]), math.prod([w.size for w in windows])
     share = device.multiprocessors / H100.multiprocessors
@@ -92,13 +100,13 @@ def _is_clearly_over(theirs: float, ours: float) -> bool:
 def _least_for_a_filter(call: Call, problem: Problem, device: Device) -> float:
     assert call.weight
     (filters, _, *sides), channels, backward = call.weight.shape, call.input.shape[1], call.operator.backward
-    prices, each = _filter_prices(call, sides, filters // channels)[backward], filters / channels
+    prices, each = _filter_prices(call, sides, filters // channels).of(call), filters / channels
     products = (problem.inputs if backward else problem.outputs) * math.prod(sides)
     picoseconds = prices.cell * problem.outputs + prices.visit * products * min(_TENSOR_CORE_FILTERS / each, 1)
     return 1e-12 * picoseconds * H100.multiprocessors / device.multiprocessors
 
 
-def _filter_prices(call: Call, sides: list[int], filters_of_a_channel: int) -> tuple[_Prices, _Prices]:
+def _filter_prices(call: Call, sides: list[int], filters_of_a_channel: int) -> _Kernels:
     is_alone, options = call.input.shape[1] == 1, call.options
     if filters_of_a_channel >= _MANY_FILTERS and (is_alone or call.is_channels_last):
         return _MATRICES
