@@ -19,7 +19,11 @@ def pytest_addoption(parser):
     add("--cases", type=int, help="random cases to run (default: 5000 on a GPU, 150 in the interpreter)")
     add("--all", action="store_true", help="without a GPU, also run the slow cases that `sampled` leaves out")
     add("--level", choices=("core", "comprehensive"), default="core", help="comprehensive adds channels-last twins")
-    add("--sets", default="listed,field,sweep", help="the workloads to time; sweep:SEED:COUNT draws other random ones")
+    add(
+        "--sets",
+        default="listed,field,hard,sweep,twisted",
+        help="the workloads to time; sweep:SEED:COUNT draws other random ones",
+    )
     add("--warmup", type=int, default=5, help="replays before a benchmark is timed")
     add("--iter", type=int, default=20, help="timed replays of a benchmark")
     add("--record", choices=("none", "log"), default="none", help="log writes result-benchmark.log, as JSON lines")

@@ -23,7 +23,7 @@ _PYTEST = sys.executable, "-m", "pytest", "-q"
 _SUITE = *_PYTEST, "-n", "auto", "--maxprocesses", "16"
 # Replay asks the driver for a kernel's parameters until it refuses, which is an error of the API.
 _SANITIZER = "compute-sanitizer", "--tool", "memcheck", "--report-api-errors", "no", "--error-exitcode", "1"
-_TIMED = "benchmark", "--level", "comprehensive", "--sets", "listed,field,sweep,filters,filters:20261229"
+_TIMED = "benchmark", "--level", "comprehensive", "--sets", "listed,field,hard,sweep,twisted,filters,filters:20261230"
 STAGES = {  # a command, and its environment
     "suite": (_SUITE, {}),
     "suite-without-replay": (_SUITE, {"FLAGPOOL_NATIVE": "0"}),

@@ -15,13 +15,13 @@ def _prepared(workload, replays):
     """Pairs of an input and a gradient, the right results for the first pair, and the floor."""
     inputs = [workload.input() for _ in range(timing.copies(workload.bytes_moved()))]
     # Contiguous float32, because stock CUDA is wrong for some channels-last calls and rounds halves badly.
-    x = inputs[0].float().contiguous().detach().requires_grad_()
+    x = inputs[0].to(torch.promote_types(inputs[0].dtype, torch.float32)).contiguous().detach().requires_grad_()
     result = workload.call("backward").grad_output
     like = torch.empty_strided(result.shape, result.strides, dtype=result.dtype, device="cuda")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         y = workload.pool(x)
         pairs = [(each, torch.randn_like(like).view(y.shape)) for each in inputs]
-        expected = {"backward": torch.autograd.grad(y, x, pairs[0][1].float().contiguous())[0]}
+        expected = {"backward": torch.autograd.grad(y, x, pairs[0][1].to(x.dtype).contiguous())[0]}
     expected["forward"] = expected["no gradient"] = y.detach()
     return pairs, expected, timing.floor(workload.bytes_moved(), replays)
 

@@ -50,7 +50,12 @@ def main_rows(rows):
 
 def unseen_rows(rows):
     """Those of `field.json` and of the random sweep."""
-    return [row for row in rows if row.get("set") in ("field", "sweep")]
+    return [row for row in rows if row.get("set") in ("field", "sweep", "twisted")]
+
+
+def hard_rows(rows):
+    """They were picked for being slow, so they count towards no mean."""
+    return [row for row in rows if row.get("set") == "hard"]
 
 
 def filter_rows(rows):
@@ -169,7 +174,7 @@ def losses(rows):
             "its µs": row[peer],
         }
         for peer in PEERS
-        for row in main_rows(rows) + unseen_rows(rows) + filter_rows(rows)
+        for row in main_rows(rows) + unseen_rows(rows) + hard_rows(rows) + filter_rows(rows)
         if is_timed(row, peer) and row["flagpool"] > 1.05 * row[peer]
     ]
 
@@ -181,6 +186,7 @@ def sections(rows):
     for (title,), members in grouped([row for row in rows if "table" in row], "table").items():
         found[title] = [{key: value for key, value in row.items() if key not in ("table", "commit")} for row in members]
     found |= {"field and sweep": details(unseen_rows(rows)), "spread, field and sweep": spread(unseen_rows(rows))}
+    found |= {"hard": details(hard_rows(rows))}
     found |= {"filters": details(filter_rows(rows)), "means, filters": filter_means(filter_rows(rows))}
     found |= {"behind a peer": losses(rows), "geometric means": means(main_rows(rows)), "overview": overview(rows)}
     return {title: members for title, members in found.items() if members}

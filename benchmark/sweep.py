@@ -3,8 +3,10 @@
 A planner that was fitted to a list shows its cliffs here. Tune on some seeds, and report on another.
 """
 
+import itertools
 import math
 import random
+from collections.abc import Callable
 
 BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 SIDES = {
@@ -86,4 +88,56 @@ def rows(seed: int, count: int) -> list[dict]:
     while len(cases) < count:
         if case := draw(rng):
             cases.append({"name": f"sweep-{seed}-{len(cases)}", **case})
+    return cases
+
+
+def _cropped(rng, case):
+    return {"margins": [0, 0, *(rng.choice([0, 1, 2, 3, 8]) for _ in case["shape"][3:]), rng.choice([1, 2, 4, 8])]}
+
+
+def _sliced(rng, case):
+    return {"margins": [0, rng.choice([1, 8, case["shape"][1]]), *[0] * len(case["shape"][2:])]}
+
+
+def _permuted(rng, case):
+    others = list(itertools.permutations(range(1, len(case["shape"]))))[1:]
+    return {"layout": {"permute": [0, *rng.choice(others)]}}
+
+
+def _other_gradient(rng, case):
+    last = "channels_last" if len(case["shape"]) > 3 else {"permute": [0, 2, 1]}
+    return {"gradient": last if case["layout"] == "contiguous" else "contiguous"}
+
+
+def _unequal(rng, case):
+    if "kernel_size" in case["kwargs"] and len(case["shape"]) > 3:
+        kernel = [rng.choice([k for k in (1, 2, 3, 4, 5, 7) if k <= side]) for side in case["shape"][2:]]
+        stride, padding = [rng.choice([1, 2, k]) for k in kernel], [rng.choice([0, k // 2]) for k in kernel]
+        return {"kind": "unequal", "kwargs": {"kernel_size": kernel, "stride": stride, "padding": padding}}
+    return None
+
+
+def _dilated(rng, case):
+    is_short = case["op"].startswith("max") and case["kind"] != "wide"
+    return {"kwargs": case["kwargs"] | {"dilation": rng.choice([2, 2, 3, 4])}} if is_short else None
+
+
+def _with_indices(rng, case):
+    return {"kwargs": case["kwargs"] | {"return_indices": True}} if case["op"].startswith("max") else None
+
+
+def _double(rng, case):
+    return {"dtype": "float64"}
+
+
+TWISTS = (_cropped, _sliced, _permuted, _other_gradient, _unequal, _dilated, _with_indices, _double)
+
+
+def twisted_rows(seed: int, count: int, is_sound: Callable[[dict], bool]) -> list[dict]:
+    """Such calls with each of the twists in turn. A twist gives None for a call that it does not suit."""
+    rng, cases = random.Random(seed), []
+    while len(cases) < count:
+        twist = TWISTS[len(cases) % len(TWISTS)]
+        if (case := draw(rng)) and (changes := twist(rng, case)) and is_sound(case | changes):
+            cases.append({"name": f"twisted-{seed}-{len(cases)}", **case, **changes})
     return cases

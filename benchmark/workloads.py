@@ -1,5 +1,6 @@
 """The pooling calls that are timed. Those of the JSON files are model-labelled."""
 
+import contextlib
 import json
 import math
 import random
@@ -11,12 +12,13 @@ import torch.nn.functional as F
 
 from benchmark import filters, sweep
 from benchmark.sweep import memory_order
-from flagpool._ops.calls import Call
+from flagpool._ops.calls import Call, Declined
 from flagpool._ops.contract import backward_of, describe
 from flagpool._ops.operators import FAMILY_OF, Form, Operator, Options
 from flagpool._torch.stock import outline
 
-HELD_OUT_SEED = 20261229  # the planner is tuned on other seeds; after tuning on this one, change it
+HELD_OUT_SEED = 20261230  # the planner is tuned on other seeds; after tuning on this one, change it
+_FILES = {"listed": "workloads.json", "field": "field.json", "hard": "hard.json"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,8 @@ class Workload:
     source: str = ""
     twin: bool = True
     set: str = "listed"
+    margins: list | None = None  # the input is what is left of a larger tensor without so many cells at each end
+    gradient: str | dict | None = None  # its layout, if that is not the result's
 
     @property
     def dims(self):
@@ -73,7 +77,10 @@ class Workload:
 
     def input(self, device="cuda"):
         order = memory_order(self.layout, len(self.shape))
-        x = torch.empty_permuted(self.shape, order, dtype=getattr(torch, self.dtype), device=device)
+        sides = list(zip(self.shape, self.margins or [0] * len(self.shape), strict=True))
+        whole = [side + 2 * margin for side, margin in sides]
+        x = torch.empty_permuted(whole, order, dtype=getattr(torch, self.dtype), device=device)
+        x = x[tuple(slice(margin, margin + side) for side, margin in sides)]
         return x if device == "meta" else x.normal_()
 
     def pool(self, x):
@@ -98,9 +105,16 @@ class Workload:
             sizes = zip(given["output_size"], x.shape[-family.dims :], strict=True)
             given["output_size"] = [whole if size is None else size for size, whole in sizes]
             form = Form.MEAN if self.is_global and direction == "forward" else Form.ATEN
-        image = outline(x)._replace(device=torch.device(device))
+        image = outline(x)._replace(device=torch.device(device), aligned=x.storage_offset() * x.itemsize % 16 == 0)
         call = Call(Operator(family, form=form), Options.among(given), image)
-        return backward_of(call, describe(call)[1]) if direction == "backward" else call
+        if direction != "backward":
+            return call
+        values, *winners = describe(call)[1]
+        if self.gradient:
+            shape = [*values.shape[:-2], *values.shape[-1:]] if self.dims == 1 else values.shape
+            like = torch.empty_permuted(shape, memory_order(self.gradient, len(shape)), device="meta")
+            values = values._replace(strides=(like.unsqueeze(-2) if self.dims == 1 else like).stride())
+        return backward_of(call, (values, *winners))
 
     def _listed(self, value, along_a_row):
         values = list(value) if isinstance(value, list | tuple) else [value] * self.dims
@@ -108,7 +122,7 @@ class Workload:
 
 
 def load(level="comprehensive", dtypes=(), sets=("listed",)):
-    """Each set is `listed`, `field`, `sweep` (the held-out seed), `sweep:SEED[:COUNT]` or `filters[:SEED[:COUNT]]`.
+    """Each set is `listed`, `field`, `hard`, or `sweep`, `twisted` or `filters`, with `[:SEED[:COUNT]]`.
 
     `comprehensive` adds a channels-last twin of each contiguous 2D or 3D workload with 16 channels or more.
     """
@@ -130,8 +144,8 @@ def load(level="comprehensive", dtypes=(), sets=("listed",)):
 
 def named(name):
     """A workload of any set."""
-    sets = ["listed", "field", "filters"]
-    if name.startswith(("sweep-", "filters-")):
+    sets = [*_FILES, "filters"]
+    if name.startswith(("sweep-", "twisted-", "filters-")):
         kind, seed, number = name.split("-")
         sets = [f"{kind}:{seed}:{int(number) + 1}"]
     found = [workload for workload in load(sets=sets) if workload.name == name]
@@ -141,14 +155,21 @@ def named(name):
 
 
 def _rows(name):
-    if name in ("listed", "field"):
-        return json.loads(Path(__file__).with_name("workloads.json" if name == "listed" else "field.json").read_text())
+    if name in _FILES:
+        return json.loads(Path(__file__).with_name(_FILES[name]).read_text())
     kind, *numbers = name.split(":")
-    if kind != "sweep" or len(numbers) > 2:
+    if kind not in ("sweep", "twisted") or len(numbers) > 2:
         raise ValueError(
-            f"unknown set {name!r}; the sets are listed, field, sweep[:SEED[:COUNT]] and filters[:SEED[:COUNT]]"
+            f"unknown set {name!r}; the sets are listed, field, hard, and sweep, twisted or filters[:SEED[:COUNT]]"
         )
-    return sweep.rows(*map(int, numbers), *(HELD_OUT_SEED, 300)[len(numbers) :])
+    seed, count = *map(int, numbers), *(HELD_OUT_SEED, 300 if kind == "sweep" else 120)[len(numbers) :]
+    return sweep.rows(seed, count) if kind == "sweep" else sweep.twisted_rows(seed, count, _moves_enough)
+
+
+def _moves_enough(row):
+    with contextlib.suppress(Declined):  # no window fits
+        return 20e6 < Workload(**row).bytes_moved() < 300e6
+    return False
 
 
 def scan_shapes(count=200):
