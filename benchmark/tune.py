@@ -31,10 +31,18 @@ from flagpool._runtime.executable import Executable
 from flagpool._runtime.hardware import hardware
 from flagpool._schedule import choose, estimate, series, single
 from flagpool._schedule.device import Device
-from flagpool._schedule.plan import assembled
+from flagpool._schedule.plan import Plan, assembled
 from flagpool._schedule.traversals import factor
 
 _EMPTY_LAUNCH = Work(programs=1, warps=1, warp_size=32, written_bytes=0, stored_sectors=0)
+
+
+class Offer(NamedTuple):
+    """What is needed of a candidate, which cannot itself be sent from one process to another."""
+
+    strategy: str
+    passes: list  # as stored
+    plan: Plan
 
 
 class Score(NamedTuple):
@@ -78,7 +86,7 @@ def _plans(device, within, most, job):
     chosen, found = choose.choose(problem, device), choose.candidates(problem, device)
     others = [each for each in found if each.seconds <= within * found[0].seconds and each.passes != chosen.passes]
     near = [chosen, *_varied(others)[:most]]
-    return [(candidate, assembled(problem, candidate.passes, device)) for candidate in near]
+    return [Offer(it.strategy, stored(it.passes), assembled(problem, it.passes, device)) for it in near]
 
 
 def _varied(candidates):
@@ -100,16 +108,13 @@ def measure(sets, within, most, path):
     jobs = [(workload, direction) for workload in workloads.load(sets=sets) for direction in workload.directions]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         offers = list(pool.map(functools.partial(_plans, device, within, most), jobs, chunksize=8))
-        kernels = {step.launch.kernel for offer in offers for _, plan in offer for step in plan.steps}
+        kernels = {step.launch.kernel for listed in offers for offer in listed for step in offer.plan.steps}
         print(f"{len(jobs)} calls have {sum(map(len, offers))} candidates and {len(kernels)} kernels", flush=True)
         list(pool.map(functools.partial(_compile, target), kernels, chunksize=4))
     with gzip.open(path, "wt") as file:
-        for (workload, direction), offer in zip(jobs, offers, strict=True):
-            times = _times(workload, direction, [plan for _, plan in offer])
-            timings = [
-                [us, candidate.strategy, stored(candidate.passes)]
-                for us, (candidate, _) in zip(times, offer, strict=True)
-            ]
+        for (workload, direction), listed in zip(jobs, offers, strict=True):
+            times = _times(workload, direction, [offer.plan for offer in listed])
+            timings = [[us, offer.strategy, offer.passes] for us, offer in zip(times, listed, strict=True)]
             row = {"workload": workload.name, "direction": direction, "device": device, "commit": summary.commit()}
             print(json.dumps({**row, "timings": timings}), file=file, flush=True)
 
@@ -122,17 +127,17 @@ def _times(workload, direction, plans):
         executable.load(waits=True)
         return executable
 
-    x, call, forward = workload.input(), workload.call(direction), workload.call("forward")
-    operands = [x]
+    call, forward = workload.call(direction), workload.call("forward")
     weights = {WEIGHTS: torch.ones_like(workload.weight)} if isinstance(workload, filters.Filter) else {}  # they factor
+    count = min(timing.copies(workload.bytes_moved()), 12)
+    copies = [{SRC: workload.input()} | weights for _ in range(count)]
     if direction == "backward":  # the winners must be genuine
-        problem, device = _problem(workload, "forward"), hardware(x.device)[0]
-        plan = assembled(problem, choose.choose(problem, device).passes, device)
-        operands = _listed(loaded(plan, forward)({SRC: x} | weights))
-    copies = [
-        dict(zip((SRC, SRC_WINNERS), map(torch.clone, operands), strict=False)) | weights
-        for _ in range(min(timing.copies(workload.bytes_moved()), 12))
-    ]
+        problem, device = _problem(workload, "forward"), hardware(call.input.device)[0]
+        made = loaded(assembled(problem, choose.choose(problem, device).passes, device), forward)
+        for each in copies:
+            values, *winners = _listed(made(each))
+            each[SRC] = values.new_empty_strided(values.shape, call.grad_output.strides).normal_()
+            each.update(zip([SRC_WINNERS], winners, strict=False))
     outs = [_listed(loaded(plans[0], call)(each)) for each in copies]
     expected, times = outs[0][0].clone(), []
     for executable in (loaded(plan, call) for plan in plans):
