@@ -183,9 +183,12 @@ def masks(live: tl.tensor, origins: tl.tuple, limits: tl.tuple, OFFSETS: tl.cons
     for a in tl.static_range(len(origins)):
         inside, grown = [], []
         if OFFSETS.checked[a]:
-            limit = limits[a].to(UNSIGNED)
+            limit, room = limits[a].to(UNSIGNED), limits[a] - origins[a]
             for i in tl.static_range(len(OFFSETS.offsets[a])):
-                inside += [(origins[a] + OFFSETS.offsets[a][i]).to(UNSIGNED) < limit]
+                if OFFSETS.offsets[a][i] > 0:  # only an axis with one offset can start before the source
+                    inside += [room > OFFSETS.offsets[a][i]]
+                else:
+                    inside += [(origins[a] + OFFSETS.offsets[a][i]).to(UNSIGNED) < limit]
         for i in tl.static_range(len(points)):
             if OFFSETS.checked[a]:
                 grown += [points[i] & mask for mask in inside]

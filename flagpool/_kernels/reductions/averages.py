@@ -21,15 +21,13 @@ def _shares(cells: tl.tuple, origins: tl.tuple, scalars: tl.tuple, SPEC: tl.cons
 def _means(totals: tl.tuple, tensors: Tensors, positions: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """Divides sums by their counts. A reciprocal alone would make the float32 mean of 41 ones 0.99999994."""
     REFINED: tl.constexpr = tensors.dst.dtype.element_ty.primitive_bitwidth > 16
-    inverses = _counts(totals[0], positions, scalars, static(SPEC.block.positions), True, SPEC)
-    if REFINED:
-        divisors = _counts(totals[0], positions, scalars, static(SPEC.block.positions), False, SPEC)
-    results = []
+    counts, results = _counts(totals[0], positions, scalars, static(SPEC.block.positions), not REFINED, SPEC), []
     for i in tl.static_range(len(totals)):
-        mean = totals[i] * inverses[i]
+        inverse = reciprocal(counts[i], SPEC.ptx) if REFINED else counts[i]
+        mean = totals[i] * inverse
         if REFINED:
-            residual = tl.fma(-mean, tl.broadcast_to(divisors[i], mean.shape), totals[i])
-            mean = tl.where(residual == residual, mean + residual * inverses[i], mean)  # an infinity leaves a NaN
+            residual = tl.fma(-mean, tl.broadcast_to(counts[i], mean.shape), totals[i])
+            mean = tl.where(residual == residual, mean + residual * inverse, mean)  # an infinity leaves a NaN
         results += [mean]
     return results, ()
 
