@@ -21,6 +21,8 @@ def features(each):
     taken = {
         type(schedule.traversal).__name__.lower(): True,
         "sharing": schedule.sharing,
+        "padded stack": schedule.sharing and t.results & (t.results - 1),
+        "pairs": t.compares_pairs,
         "unrolled": problem.pooled and not any(along.taps for along in schedule.axes),
         "loop": t.loops,
         "looped blocks": schedule.traversal != Slide()
@@ -105,7 +107,7 @@ def _is_quick(t):
 def _any_schedule(rng, problem):
     axes, pooled = [], problem.pooled
     for a, w in enumerate(problem.windows):
-        unrolled = AxisSchedule(min(w.scale, 16) * rng.choice([1, 1, 2, 4]))
+        unrolled = AxisSchedule(min(w.scale, 16) * rng.choice([1, 1, 2, 3, 4]))
         looped = AxisSchedule(rng.choice([1, 1, 1, 2, 4]), rng.randint(1, 4), rng.choice([1, 1, 1, 2, 4]))
         axes.append(
             rng.choice(

@@ -71,6 +71,8 @@ CASES = {
     "max of channels": case("max_pool2d", (1, 8, 7, 7), window(3, 2), "channels", CL),
     "max transposed": case("adaptive_max_pool3d", (1, 8, 2, 6, 6), {"output_size": 2}, "transposition", CL),
     "max shared": case("max_pool2d", (1, 2, 9, 11), window(7), "sharing", forms=ALL),
+    "max of small planes": case("max_pool2d", (1, 2, 7, 7), window(5), "sharing, padded stack"),
+    "max walked in pairs": case("max_pool3d", (1, 1, 5, 4, 8), window(3), "walk, pairs, row vectors"),
     "passes of max": case(
         "max_pool3d", (1, 1, 9, 8, 8), window(7), "by_axes, sharing, slide, handed-on winners", forms=ALL
     ),
@@ -115,7 +117,8 @@ EVERY_FEATURE = {
     *((reduction, name) for reduction in ("mean", "weighted_sum", "max", "max_grad") for name in _COMMON),
     *((reduction, name) for reduction in ("mean", "weighted_sum", "max") for name in ("walk", "slide")),
     *((reduction, name) for reduction in ("mean", "max") for name in ("lanes", "transposition", "packed stores")),
-    *(("max", name) for name in ("disorder", "handed-on winners")),
+    *(("max", name) for name in ("disorder", "handed-on winners", "padded stack")),
+    *(("max_grad", name) for name in ("pairs", "walk", "padded stack")),
     *(("max_grad", name) for name in ("scatter", "redo", "handed-on winners", "rotation", "looped blocks")),
     *(("mean", name) for name in ("counts", "spread")),
     ("max_grad", "fill"),
@@ -184,7 +187,9 @@ def compile_all(name, step=1):
             "ptxas would take the loads one by one"
         )
         if kernel.spec.sharing.axis >= 0 and kernel.spec.reduction.name == "mean" and not kernel.spec.tile.transposes:
-            assert ptx.count("bar.sync") <= 2, "an exchange takes one trip through shared memory"
+            assert ptx.count("bar.sync") <= 2 * len(kernel.spec.sharing.rounds), (
+                "an exchange takes one trip through shared memory"
+            )
         print(compiled.name)
 
 

@@ -1,10 +1,10 @@
-"""Loads and stores a thread's block in the widest vectors that the spec allows, and passes tiles between threads."""
+"""Loads and stores a thread's block in the widest vectors that the spec allows."""
 
 import triton.language as tl
 
 from flagpool._kernels.entry import Tensors
 from flagpool._kernels.indexing import device_function, every, fetch, locate, masks, number, spread_over, static
-from flagpool._kernels.ptx import fence, opaque, product
+from flagpool._kernels.ptx import fence, into_the_cache, opaque, product
 
 
 @device_function
@@ -19,6 +19,30 @@ def load(tensors: Tensors, origins: tl.tuple, limits: tl.tuple, scalars: tl.tupl
     if SPEC.memory.fences:
         fence(SPEC.ptx)
     return _cells(vectors, False, origins[0], SPEC), _cells(winners, True, origins[0], SPEC)
+
+
+@device_function
+def prefetch(tensors: Tensors, origins: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> None:
+    """Has the cache fetch a block's own cells. Its neighbours ask for its halo."""
+    _prefetch(tensors.src, static(SPEC.memory.strides.src), origins, scalars, SPEC)
+    if SPEC.winners.are_read:
+        _prefetch(tensors.src_winners, static(SPEC.memory.strides.src_winners), origins, scalars, SPEC)
+
+
+@device_function
+def _prefetch(
+    tensor: tl.tensor, STRIDES: tl.constexpr, origins: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr
+) -> None:
+    strides = fetch(scalars, STRIDES, SPEC.wide)
+    turn, cells = tl.arange(0, SPEC.tile.height)[:, None], []
+    if SPEC.tile.width > 1:
+        turn = tl.arange(0, SPEC.tile.width)[None, :] // 4
+    for a in tl.static_range(len(origins)):
+        cell = origins[a]
+        if SPEC.axes[a].step > 1 and (a < len(origins) - 1 or SPEC.tile.width > 1):
+            cell, turn = cell + turn % SPEC.axes[a].step, turn // SPEC.axes[a].step
+        cells += [cell]
+    into_the_cache(tensor + offset_of(cells, strides, STRIDES, SPEC.ptx), SPEC.ptx)
 
 
 @device_function
@@ -49,7 +73,7 @@ def _cells(vectors: tl.tuple, WINNERS: tl.constexpr, index: tl.tensor, SPEC: tl.
         vector = as_index(vectors[i], index) if WINNERS else widened(vectors[i])
         if vector.dtype.is_int():
             vector = opaque(vector, SPEC.ptx)
-        cells += _split(vector, vector.shape[2]) if len(vector.shape) > 2 else [vector]
+        cells += split(vector, vector.shape[2]) if len(vector.shape) > 2 else [vector]
     return cells
 
 
@@ -111,68 +135,28 @@ def as_index(winners: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def _split(vector: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+def split(vector: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     """[height, width, WIDTH] as WIDTH tiles. Registers are renamed; nothing moves."""
     if WIDTH == 2:
         even, odd = tl.split(vector)
         cells = [even, odd]
     else:
         even, odd = tl.split(tl.reshape(vector, [vector.shape[0], vector.shape[1], WIDTH // 2, 2]))
-        evens, odds, cells = _split(even, WIDTH // 2), _split(odd, WIDTH // 2), []
+        evens, odds, cells = split(even, WIDTH // 2), split(odd, WIDTH // 2), []
         for i in tl.static_range(WIDTH // 2):
             cells += [evens[i], odds[i]]
     return cells
 
 
 @device_function
-def _joined(cells: tl.tuple) -> tl.tensor:
-    """The inverse of `_split`."""
+def joined(cells: tl.tuple) -> tl.tensor:
+    """The inverse of `split`."""
     if len(cells) == 2:
         vector = tl.join(cells[0], cells[1])
     else:
-        vector = tl.join(_joined(every(cells, 0, 2)), _joined(every(cells, 1, 2)))
+        vector = tl.join(joined(every(cells, 0, 2)), joined(every(cells, 1, 2)))
         vector = tl.reshape(vector, [vector.shape[0], vector.shape[1], len(cells)])
     return vector
-
-
-@device_function
-def from_later_rows(part: tl.tuple, shift: tl.tensor, FIELDS: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
-    """The partial results of the threads `shift` rows further down the tile. The last rows get the very last one's."""
-    row = tl.arange(0, SPEC.tile.height)
-    own = row % SPEC.tile.blocks
-    row += tl.minimum(own + shift.to(tl.int32), SPEC.tile.blocks - 1) - own
-    source = row[:, None] * SPEC.tile.width + tl.arange(0, SPEC.tile.width)
-    fields, moved = [], []
-    for field in tl.static_range(FIELDS):
-        fields += [_exchanged(every(part, field, FIELDS), source)]
-    for i in tl.static_range(len(part)):
-        moved += [fields[i % FIELDS][i // FIELDS]]
-    return moved
-
-
-@device_function
-def _exchanged(tiles: tl.tuple, source: tl.tensor) -> tl.tuple:
-    """Element i of each tile becomes its element `source[i]`, in one trip through shared memory.
-
-    The gather is flat, because Triton would otherwise squeeze its axis into one warp. Four tiles lie side by side,
-    so that a thread moves them as a vector, and two vectors of one thread never meet in a bank.
-    """
-    COUNT: tl.constexpr = len(tiles)
-    HEIGHT: tl.constexpr = source.shape[0]
-    WIDTH: tl.constexpr = source.shape[1]
-    INNER: tl.constexpr = 1 if WIDTH > 1 else 4 if COUNT > 4 else COUNT
-    OUTER: tl.constexpr = COUNT // INNER
-    stacked = _joined(tiles) if COUNT > 1 else tiles[0]
-    stacked = tl.permute(tl.reshape(stacked, [HEIGHT, WIDTH, OUTER, INNER]), (2, 0, 1, 3))
-    index = tl.arange(0, OUTER)[:, None, None, None] * (HEIGHT * WIDTH) + source[None, :, :, None]
-    index = index * INNER + tl.arange(0, INNER)
-    flat = tl.gather(tl.reshape(stacked, [HEIGHT * WIDTH * COUNT]), tl.reshape(index, [HEIGHT * WIDTH * COUNT]), 0)
-    stacked = tl.permute(tl.reshape(flat, [OUTER, HEIGHT, WIDTH, INNER]), (1, 2, 0, 3))
-    if COUNT > 1:
-        tiles = _split(tl.reshape(stacked, [HEIGHT, WIDTH, COUNT]), COUNT)
-    else:
-        tiles = [tl.reshape(stacked, [HEIGHT, WIDTH])]
-    return tiles
 
 
 @device_function
@@ -222,7 +206,7 @@ def store(
                 cells = []
                 for j in tl.static_range(WIDTH):
                     cells += [results[i * WIDTH + j]]
-                vector = _joined(cells)
+                vector = joined(cells)
             along = tl.arange(0, WIDTH) * (1 if SPEC.memory.pack > 1 else strides[len(strides) - 1])
             tl.store(pointer[:, :, None] + along, vector, mask=inside[i][:, :, None])
 
@@ -230,5 +214,4 @@ def store(
 @device_function
 def whole_rows(scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tensor:
     """The blocks of a program whose windows lie wholly inside it. The next program starts after them."""
-    taps, unit, _ = fetch(scalars, static(SPEC.sharing.numbers), SPEC.wide)
-    return SPEC.tile.blocks - (taps - 1) * unit
+    return SPEC.tile.blocks - (SPEC.sharing.taps - 1) * number(scalars, static(SPEC.sharing.unit), SPEC.wide)

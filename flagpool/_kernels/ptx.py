@@ -2,6 +2,8 @@
 
 Left to itself, LLVM packs neighbouring comparisons into 16-bit vectors and bit masks. That is slower, and ptxas 12.8
 assembles some of it wrongly: `add.s16x2` can lose its constant. LLVM leaves inline assembly alone.
+
+Comparisons and selections share one unit, which takes two cycles for each. So a value is selected by adding -0 to it.
 """
 
 import triton.language as tl
@@ -10,15 +12,15 @@ from flagpool._kernels.indexing import device_function
 
 
 @device_function
-def opaque(integers: tl.tensor, PTX: tl.constexpr, UNIT: tl.constexpr = 1) -> tl.tensor:
-    """The same integers, which LLVM can no longer narrow or take apart. It costs no instruction."""
-    if PTX and integers.dtype == tl.int32:
-        integers = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [integers], tl.int32, True, 1)
+def opaque(numbers: tl.tensor, PTX: tl.constexpr, UNIT: tl.constexpr = 1) -> tl.tensor:
+    """The same numbers, which LLVM can no longer narrow, take apart or pack. It costs no instruction."""
+    if PTX and numbers.dtype.primitive_bitwidth == 32:
+        numbers = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [numbers], numbers.dtype, True, 1)
     elif PTX:
-        integers = tl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [integers], tl.int64, True, 1)
+        numbers = tl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [numbers], numbers.dtype, True, 1)
     if UNIT > 1:  # on the result of a call, the hint would be lost
-        integers = tl.multiple_of(integers, UNIT)
-    return integers
+        numbers = tl.multiple_of(numbers, UNIT)
+    return numbers
 
 
 @device_function
@@ -45,13 +47,19 @@ def fence(PTX: tl.constexpr) -> None:
 
 
 @device_function
+def into_the_cache(pointers: tl.tensor, PTX: tl.constexpr) -> None:
+    """A hint, for which nothing waits. No address makes it fault."""
+    if PTX:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@device_function
 def larger_value(best: tl.tensor, later: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """Unlike `maximum`, it keeps the first of two zeros."""
     if PTX and best.dtype == tl.float32:
-        CODE: tl.constexpr = (
-            "{.reg .pred p; setp.gt.f32 p, $2, $1; setp.nan.or.f32 p, $2, $2, p; selp.f32 $0, $2, $1, p;}"
-        )
-        best = tl.inline_asm_elementwise(CODE, "=f,f,f", [best, later], tl.float32, True, 1)
+        CODE: tl.constexpr = """{.reg .pred p;
+            setp.gt.f32 p, $2, $1; setp.nan.or.f32 p, $2, $2, p; @p add.rn.f32 $0, $2, 0f80000000;}"""
+        best = tl.inline_asm_elementwise(CODE, "=f,0,f", [best, later], tl.float32, True, 1)
     else:
         best = tl.where((later > best) | (later != later), later, best)
     return best
@@ -65,13 +73,30 @@ def larger_cell(
     if PTX and best.dtype == tl.float32 and winner.dtype == tl.int32:
         CODE: tl.constexpr = """{.reg .pred p;
             setp.lt.s32 p, $6, 0; setp.gt.or.f32 p, $4, $2, p; setp.nan.or.f32 p, $4, $4, p;
-            selp.f32 $0, $4, $2, p; selp.b32 $1, $5, $3, p;}"""
+            @p add.rn.f32 $0, $4, 0f80000000; selp.b32 $1, $5, $3, p;}"""
         operands = [best, winner, later, its_winner, end]
-        best, winner = tl.inline_asm_elementwise(CODE, "=&f,=r,f,r,f,r,r", operands, (tl.float32, tl.int32), True, 1)
+        best, winner = tl.inline_asm_elementwise(CODE, "=f,=r,0,r,f,r,r", operands, (tl.float32, tl.int32), True, 1)
     else:
         wins = (later > best) | (later != later) | (end < 0)
         best, winner = tl.where(wins, later, best), tl.where(wins, its_winner, winner)
     return best, winner
+
+
+@device_function
+def larger_by_rank(
+    best: tl.tensor, rank: tl.tensor, other: tl.tensor, its_rank: tl.tensor, PTX: tl.constexpr
+) -> tl.tuple:
+    """Of two values that are not NaN. If they are equal, the lesser rank wins."""
+    if PTX and best.dtype == tl.float32 and rank.dtype == tl.int32:
+        CODE: tl.constexpr = """{.reg .pred p;
+            setp.lt.s32 p, $5, $3; setp.eq.and.f32 p, $4, $2, p; setp.gt.or.f32 p, $4, $2, p;
+            @p add.rn.f32 $0, $4, 0f80000000; selp.b32 $1, $5, $3, p;}"""
+        operands = [best, rank, other, its_rank]
+        best, rank = tl.inline_asm_elementwise(CODE, "=f,=r,0,r,f,r", operands, (tl.float32, tl.int32), True, 1)
+    else:
+        wins = (other > best) | ((other == best) & (its_rank < rank))
+        best, rank = tl.where(wins, other, best), tl.where(wins, its_rank, rank)
+    return best, rank
 
 
 @device_function
@@ -86,6 +111,30 @@ def added_if(
     else:
         total = tl.where(left == right if EQUAL else left < right, total + term, total)
     return total
+
+
+@device_function
+def added_to_either(
+    total: tl.tensor,
+    other: tl.tensor,
+    term: tl.tensor,
+    byte: tl.tensor,
+    number: tl.tensor,
+    its_number: tl.tensor,
+    PTX: tl.constexpr,
+) -> tl.tuple:
+    """Adds a term to each of two totals whose number equals a byte. Numbers of 15 bits can be compared as halves."""
+    if PTX and term.dtype == tl.float32 and byte.dtype == tl.int32:
+        CODE: tl.constexpr = """{.reg .pred p, q; .reg .b16 a, b, c; .reg .b32 left, right;
+            cvt.u16.u32 a, $5; cvt.u16.u32 b, $6; cvt.u16.u32 c, $7; mov.b32 left, {a, a}; mov.b32 right, {b, c};
+            setp.eq.f16x2 p|q, left, right; @p add.rn.f32 $0, $0, $4; @q add.rn.f32 $1, $1, $4;}"""
+        operands = [total, other, term, byte, number, its_number]
+        total, other = tl.inline_asm_elementwise(
+            CODE, "=&f,=&f,0,1,f,r,r,r", operands, (tl.float32, tl.float32), True, 1
+        )
+    else:
+        total, other = tl.where(byte == number, total + term, total), tl.where(byte == its_number, other + term, other)
+    return [total, other]
 
 
 @device_function

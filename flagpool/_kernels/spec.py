@@ -125,6 +125,15 @@ class ReductionSpec:
     shares_in_order: bool  # and the exchange between threads
 
 
+@dataclass(frozen=True)
+class Offer:
+    """Of the gradient in one of a thread's cells, to two of its positions. They are the same if it has no other."""
+
+    cell: int
+    left: int
+    right: int
+
+
 @dataclass(unsafe_hash=True)
 class WinnersSpec:
     are_kept: bool  # in partial results
@@ -138,6 +147,7 @@ class WinnersSpec:
     index_strides: ArgRefs
     leftover: ArgRefs  # a bound on what is left of a winner; what a shared cell and a shared tap add to it
     rotation: ArgRefs  # for the winners that are read: a factor, then a divisor
+    offers: tuple[Offer, ...] = ()  # if they are bytes, and a backward compares them with constants
 
 
 @dataclass(unsafe_hash=True)
@@ -172,10 +182,21 @@ class TraversalSpec:
     name: ClassVar[str] = "gather"  # of its module in `traversals`
 
 
+@dataclass(frozen=True)
+class Round:
+    """Of an exchange. A thread fetches the runs of cells that start so many taps after its own."""
+
+    shifts: tuple[int, ...]  # one or two
+    fetches_an_end: bool = False  # the second is the end of its window, which a longer run would overshoot
+
+
 @dataclass(unsafe_hash=True)
 class SharingSpec:
     axis: int = -1  # along which threads exchange partial results, if they do
-    numbers: ArgRefs = ArgRefs()  # a window's taps, the rows between two, and the largest power of two below the taps
+    taps: int = 0
+    unit: ArgRefs = ArgRefs()  # the rows of the tile between two taps
+    stacked: int = 0  # the results of a block, with some repeated to make a power of two
+    rounds: tuple[Round, ...] = ()
 
 
 @dataclass(repr=False)

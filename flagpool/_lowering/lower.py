@@ -142,6 +142,7 @@ class _Lowering:
         windows = None if self.plain[a] and not t.is_ragged(a) else axis.windows
         is_looped, adds_to_winners = t.loops and f.span > 0 and a not in t.stepped, index_stride(t, a) > 0
         is_divided = a > 0 or a == t.walked_axis or (a == schedule.plane_axis and schedule.planes > 1)
+        is_fixed = a == t.walked_axis and self.problem.reduction.routes and not irregular  # its offsets are constants
         return spec.AxisSpec(
             block=along.block,
             step=f.step,
@@ -155,7 +156,7 @@ class _Lowering:
             adds_index=adds_to_winners and not axis.relative,
             adds_offset=adds_to_winners and axis.relative and f.span > 0,
             offset_unit=axis.windows.offset_unit,
-            windows=scalars.windows(windows, along.taps > 0, irregular, self._size_unit(a)),
+            windows=scalars.windows(windows, along.taps > 0 and not is_fixed, irregular, self._size_unit(a)),
             counts=scalars.windows(axis.counts, along.taps > 0 or self.plain[a], irregular),
             block_count=scalars.divisor(t.block_counts[a] if is_divided else None),
             iterations=scalars.divisor(t.iterations[a] if is_looped else None),
@@ -222,4 +223,4 @@ class _Lowering:
             for a, (w, f) in enumerate(zip(t.windows, t.footprints, strict=True))
             if a in moving and not axes[a].taps
         )
-        return tuple([(a in moving and (overhangs or axes[a].taps > 0)) or t.is_ragged(a) for a in t.axes])
+        return tuple([(a in moving and overhangs) or axes[a].taps > 0 or t.is_ragged(a) for a in t.axes])

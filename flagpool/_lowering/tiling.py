@@ -6,7 +6,7 @@ import math
 from flagpool._lowering.footprint import footprint
 from flagpool._lowering.schedule import Schedule
 from flagpool._lowering.work import Effort
-from flagpool._problem.operands import DST, DST_WINNERS, FLAG, VECTOR_BYTES
+from flagpool._problem.operands import DST, DST_WINNERS, FLAG, SRC_WINNERS, U8, VECTOR_BYTES
 from flagpool._problem.problem import Problem
 from flagpool._problem.reductions import FACTORED
 from flagpool._problem.windows import ceil_div
@@ -114,6 +114,17 @@ class Tiling:
     def checks_winners(self) -> bool:
         """Whether hand-made indices could defeat it, so that it raises the flag if it meets any."""
         return self.keeps_winners and self.problem.operands[FLAG] is not None
+
+    @functools.cached_property
+    def compares_pairs(self) -> bool:
+        """Whether a backward compares bytes with constants, and has positions enough to take them two at a time."""
+        problem = self.problem
+        if not problem.reduction.routes or self.keeps_winners or problem.rotation or self.combines < 2 * self.cells:
+            return False
+        are_known = (
+            problem.axes[a].relative and (a == self.walked_axis or not self.footprints[a].span) for a in problem.pooled
+        )
+        return problem.operand(SRC_WINNERS).type == U8 and all(are_known)
 
     @property
     def fields(self) -> int:

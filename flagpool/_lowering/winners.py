@@ -1,6 +1,9 @@
 """What a kernel is told about winners."""
 
-from flagpool._kernels.spec import ArgRefs, Offsets, WinnersSpec
+import functools
+
+from flagpool._kernels.spec import ArgRefs, Offer, Offsets, WinnersSpec
+from flagpool._lowering.footprint import Footprint, whole_stage
 from flagpool._lowering.scalars import COMPILED_IN, NO_REFS, PASSED, ScalarArgs, joined
 from flagpool._lowering.tiling import Tiling
 from flagpool._problem.operands import DST_WINNERS, SRC_WINNERS
@@ -31,6 +34,7 @@ def winners_spec(t: Tiling, scalars: ScalarArgs) -> WinnersSpec:
         index_strides=_index_strides(t, scalars),
         leftover=scalars.refs(_leftover(t, huge) if reduction.routes and t.keeps_winners else [(0, COMPILED_IN)]),
         rotation=rotation,
+        offers=_offers(tuple(t.footprints)) if t.compares_pairs else (),
     )
 
 
@@ -44,8 +48,8 @@ def _index_strides(t: Tiling, scalars: ScalarArgs) -> ArgRefs:
     """Those of unrolled offsets are products of the windows' sides, and make every table entry a constant."""
     strides = [index_stride(t, a) for a in t.axes]
     varies = any(
-        stride and (along.taps or not axis.relative)
-        for stride, axis, along in zip(strides, t.problem.axes, t.schedule.axes, strict=True)
+        stride and ((along.taps and a != t.walked_axis) or not axis.relative)
+        for a, (stride, axis, along) in enumerate(zip(strides, t.problem.axes, t.schedule.axes, strict=True))
     )
     return scalars.strides(strides, [PASSED if varies else COMPILED_IN] * len(strides))
 
@@ -69,3 +73,12 @@ def _leftover(t: Tiling, huge: int) -> list[tuple[int, int]]:
         steps = axis.index_stride, axis.index_stride * (1 if axis.relative else axis.windows.gap)
         entries += [(step, PASSED if step > 1 else COMPILED_IN) for step in steps]
     return entries
+
+
+@functools.lru_cache(maxsize=256)
+def _offers(axes: tuple[Footprint, ...]) -> tuple[Offer, ...]:
+    groups, offers = whole_stage(axes, (0,) * len(axes)).groups, []
+    for cell in sorted({cell for group in groups for cell in group}):
+        positions = [i for i, group in enumerate(groups) if cell in group]
+        offers += [Offer(cell, *pair) for pair in zip(positions[::2], positions[1::2] + positions[-1:], strict=False)]
+    return tuple(offers)

@@ -13,6 +13,7 @@ class Effort(NamedTuple):
     stores: int = 1  # of its block
     steps: float = 0  # of a walk
     exchanges: int = 0  # through shared memory
+    fetches: int = 0  # of another thread's block, in all of those
     kept: int = 1  # partial results for each position, from one read to the next
     most_kept: int = 1  # and at any moment
     written_reads: int = 1  # how often the footprint stands in the kernel's code
@@ -34,6 +35,7 @@ class Instructions(NamedTuple):
     maxima: float = 0
     winners: float = 0  # keeping that of a maximum, or settling a tie by it
     routings: float = 0
+    pairings: float = 0  # a routing that shares its comparison with another
     leftovers: float = 0  # handing on the rest of a winner
     shuffles: float = 0
     counts: float = 0  # a window's own divisor
@@ -49,6 +51,8 @@ class Work(NamedTuple):
     stored_sectors: float
     scattered_sectors: float = 0  # those that a thread leaves part of, to write to other planes
     abandoned_sectors: float = 0  # those that a program does not fill at once, so that L2 reads the rest from memory
+    row_sectors: float = 0  # those that a thread's block leaves part of, to write to its other rows
+    seams: float = 0  # the ends of such rows that lie inside a sector
     read_bytes: float = 0
     cached_bytes: float = 0  # the scratch among them that fits in L2
     split_bytes: float = 0  # read or written, whose line another program finishes much later

@@ -67,6 +67,8 @@ def spent(t: Tiling, device: Device) -> float:
         and kept <= registers
         and (not t.weights or kept + copies * (t.weights + cells) <= 2 * registers)
         and (copies == 1 or copies * cells * len(problem.read) <= 2 * registers)
-        and (not effort.exchanges or tile * t.results * max(problem.itemsize(SRC), 4) <= _MAX_SHARED_BYTES)
+        and (
+            not effort.exchanges or tile * power_of_two(t.results) * max(problem.itemsize(SRC), 4) <= _MAX_SHARED_BYTES
+        )
     )
     return accesses * operations / _MAX_WORK if is_affordable else math.inf

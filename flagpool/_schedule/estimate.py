@@ -29,6 +29,8 @@ class Prices(NamedTuple):
     abandoned_sector: float
     stored_sector: float
     scattered_sector: float
+    row_sector: float
+    seam: float
     refetched_sector: float
     request: float
     line: float
@@ -40,6 +42,7 @@ class Prices(NamedTuple):
     registers: float
     loaded_register: float
     kept_register: float
+    spare: float  # the part of a program, on average, for which registers are left over
     overlap: float  # adds to the power of the norm that joins the five: how well they hide behind each other
     overlappers: float  # the resident programs with which they do so half as well
     tail: float  # in lifetimes of a program
@@ -61,6 +64,7 @@ PRICES = Prices(
         maxima=4.3,
         winners=1.9,
         routings=1.9,
+        pairings=1.4,
         leftovers=2.3,
         counts=7.7,
         shuffles=4.9,
@@ -74,6 +78,8 @@ PRICES = Prices(
     abandoned_sector=120,
     stored_sector=1.3,
     scattered_sector=1.8,
+    row_sector=0.25,
+    seam=5.9,
     refetched_sector=0.72,
     request=0.82,
     line=0.34,
@@ -85,6 +91,7 @@ PRICES = Prices(
     registers=27,
     loaded_register=0.43,
     kept_register=1,
+    spare=0.2,
     overlap=4.1,
     overlappers=4.3,
     tail=0.51,
@@ -96,18 +103,20 @@ def seconds(work: Work, device: Device, prices: Prices = PRICES) -> float:
     programs = ceil_div(w.programs, device.multiprocessors)  # of the busiest multiprocessor
     instructions = sum(map(operator.mul, w.instructions, p.instructions))
     registers = p.registers + p.loaded_register * w.loaded_registers + p.kept_register * w.kept_registers
-    resident = min(REGISTER_FILE / min(registers, 255), device.resident_threads) / (w.warps * device.warp_size)
+    threads = w.warps * device.warp_size
+    resident = max(min(REGISTER_FILE / min(registers, 255) / threads - p.spare, device.resident_threads / threads), 1)
     lifetime = p.start + p.wait * w.waits + p.barrier * w.warps * w.barriers + p.serial * instructions
     read = w.read_bytes - p.cached_share * w.cached_bytes + p.split_share * w.split_bytes
     moved = p.read_byte * read + p.written_byte * w.written_bytes
     stored = p.stored_sector * w.stored_sectors + p.scattered_sector * w.scattered_sectors
+    stored += p.row_sector * w.row_sectors
     fetched = p.request * w.requests + p.refetched_sector * w.refetched_sectors
     times = (
-        (moved + p.abandoned_sector * w.abandoned_sectors) / device.gigabytes_per_second,
+        (moved + p.abandoned_sector * w.abandoned_sectors + p.seam * w.seams) / device.gigabytes_per_second,
         (stored + fetched) / device.multiprocessors,
         programs * w.warps * (p.line * (w.loaded_lines + w.stored_lines) + p.shared_word * w.shared_words),
         programs * w.warps * _ISSUE * instructions,
-        programs / max(resident, 1) * lifetime,
+        programs / resident * lifetime,
     )
     power = 1 + p.overlap * resident / (resident + p.overlappers)
     return 1e-9 * (p.launch + sum([time**power for time in times]) ** (1 / power) + p.tail * lifetime)
@@ -130,7 +139,8 @@ def count(t: Tiling, device: Device) -> Work:
     loads = effort.reads * t.loads * copies / vector
     stores = steps * t.results / t.store * copies / (pack * (1 if transposes else min(t.plane_vector(DST), copies)))
     # Trips through shared memory:
-    rounds, shuffled = min(t.fields, 2) * effort.exchanges, steps * (transposes + (pack > 1))
+    rounds, fetches = min(t.fields, 2) * effort.exchanges, min(t.fields, 2) * effort.fetches
+    shuffled = steps * (transposes + (pack > 1))
 
     channels = vector * schedule.neighbours
     load = Access(vector * t.cells / t.loads, traffic.spread(t, warp, channels, loads=True))
@@ -148,14 +158,17 @@ def count(t: Tiling, device: Device) -> Work:
     places = copies / (vector if schedule.neighbours else schedule.planes)
     is_tiled = schedule.neighbours and schedule.plane_axis != t.last and t.block_counts[schedule.plane_axis] > 1
     others, later = traffic.rereads(t)
+    partial, row = max(sectors - written / SECTOR, 0), traffic.block_row(t)
     work = Work(
         t.programs,
         schedule.warps,
         warp,
         written_bytes=written,
         stored_sectors=sectors,
-        scattered_sectors=max(sectors - written / SECTOR, 0) * (schedule.planes > 1 and not schedule.neighbours),
+        scattered_sectors=partial * (schedule.planes > 1 and not schedule.neighbours),
         abandoned_sectors=problem.outputs / filled * ragged,
+        row_sectors=partial * (row > 0),
+        seams=sum([problem.outputs / row for role in problem.written if row * problem.itemsize(role) % SECTOR]),
         read_bytes=read * (1 + others * (later > device.l2_bytes / 2)),
         cached_bytes=min(scratch, read),
         split_bytes=(read + written * (not transposes)) * (is_tiled and schedule.planes * problem.itemsize(SRC) < LINE),
@@ -163,7 +176,7 @@ def count(t: Tiling, device: Device) -> Work:
         requests=read / problem.bytes_read * problem.inputs / load.elements * load_lines * schedule.neighbours,
         loaded_lines=loads * load_lines + weight_loads * weight_lines,
         stored_lines=store_lines,
-        shared_words=2 * copies * t.results * (rounds + shuffled * len(problem.written)),
+        shared_words=copies * t.results * (rounds + fetches + 2 * shuffled * len(problem.written)),
         waits=effort.waits + t.needs_the_flag_down,
         barriers=2 * (rounds + min(shuffled, steps) + (t.lanes > 1)),
         loaded_registers=copies * t.cells * len(problem.read) * effort.written_reads,
@@ -198,7 +211,7 @@ def _instructions(
     """`places` are the copies whose positions a thread has to work out."""
     problem, reduction, effort, iterations = t.problem, t.problem.reduction, t.effort, t.effort.reads
     combines, cells = (iterations * t.combines + effort.joins) * copies, iterations * t.cells * copies
-    disorder = 2 * (not problem.in_order) + 2 * (not t.shares_in_order)
+    ranked = 4 * copies * t.results * effort.stores * (not t.shares_in_order)
     looped = sum([f.span > 0 for f in t.footprints])
     counted = [t.footprints[a] for a in t.axes if problem.axes[a].counts]
     counts = sum([len(f.cells if reduction.weighs else f.windows) for f in counted])
@@ -213,8 +226,9 @@ def _instructions(
         products=combines * reduction.filters * max(problem.itemsize(SRC) / 4, 1),
         skips=combines * (_lacking(t) + _PREDICATED * reduction.skips_padding) if reduction.filters else 0,
         maxima=combines * reduction.selects,
-        winners=combines * reduction.selects * (t.fields - 1) * (1 + disorder),
-        routings=combines * reduction.routes,
+        winners=(combines * (1 if problem.in_order else 3) + ranked) * reduction.selects * (t.fields - 1),
+        routings=combines * (reduction.routes and not t.compares_pairs),
+        pairings=combines * t.compares_pairs,
         leftovers=(combines + 2 * copies * t.results * effort.exchanges) * reduction.routes * (t.fields - 1),
         counts=places * counts * (iterations if reduction.weighs and t.loops else 1),
         shuffles=copies * t.results * math.log2(t.lanes) * (3 if reduction.selects else 1),

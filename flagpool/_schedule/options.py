@@ -43,7 +43,7 @@ def _options(problem: Problem, a: int, is_innermost: bool) -> list[tuple[AxisSch
     if unrolls:
         periods = [1, 2] if w.overlap and not problem.irregular else [1]
         if w.slides:
-            periods = [1, 2, 4, 8] + [16] * (w.length >= slide.LONG)
+            periods = list(dict.fromkeys(_even(w, n, problem) for n in [1, 2, 4, 8] + [16] * (w.length >= slide.LONG)))
         options += [AxisSchedule(w.scale * n) for n in periods if n < 2 * w.size / w.scale or n == 1]
     if routes and w.slides and w.length > SHORT:  # these read only windows that exist, however few those are
         options += [AxisSchedule(block, min(w.taps, SHORT)) for block in (4, 8)]
@@ -54,6 +54,11 @@ def _options(problem: Problem, a: int, is_innermost: bool) -> list[tuple[AxisSch
             options += [AxisSchedule(n, 3) for n in (4, 2) if w.extent(n) == 3][:1]
     stepped = [option for way in _ALONG_THE_DEPTH for option in way.options(problem)] if a == problem.pooled[0] else []
     return [(along, GATHER) for along in options] + stepped
+
+
+def _even(w: Windows, block: int, problem: Problem) -> int:
+    """The least block that covers a short axis in as few threads."""
+    return block if problem.loose or w.size > 3 * block else ceil_div(w.size, ceil_div(w.size, block))
 
 
 def tapped(w: Windows, is_innermost: bool, vector: int = 1) -> list[AxisSchedule]:

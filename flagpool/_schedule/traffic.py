@@ -82,3 +82,13 @@ def stored_runs(t: Tiling) -> tuple[int, float]:
             threads /= blocks
         dense *= size
     return alignment, filled
+
+
+def block_row(t: Tiling) -> int:
+    """The elements of dst between two rows of a thread's block, or 0 if it has only one."""
+    dense = 1
+    for a in t.problem.dst_order:
+        if dense > 1 and t.schedule.axes[a].block > 1:
+            return dense
+        dense *= t.windows[a].size
+    return 0

@@ -8,7 +8,7 @@ import torch
 
 import flagpool
 from flagpool._runtime import executable
-from tests.cases import DEVICE, DTYPES, assert_ran, instrumented
+from tests.cases import DEVICE, DTYPES, assert_ran, instrumented, succeeds
 from tests.choosers import features
 from tests.filters import CONVOLUTIONS, Filter, check
 from tests.paths import FILTERS
@@ -96,3 +96,18 @@ def pytest_generate_tests(metafunc):
 @pytest.mark.sampled(2)
 def test_random(seed):
     check(draw(seed))
+
+
+def test_sums_that_llvm_would_abort_on_compile():
+    program = """
+from benchmark.filters import Filter
+from flagpool._ops.contract import describe
+from flagpool._runtime.build import Target, build
+from flagpool._schedule.device import H100
+from flagpool._schedule.plan import plan
+
+strided = Filter([8, 512, 16, 16, 16], [3] * 3, [1] * 3, stride=2, multiplier=2, dtype="float16")
+for kernel in plan(describe(strided.call("backward"))[0], H100).kernels:
+    print(build(kernel, Target("cuda", 90, 32)).name)
+"""
+    assert "flagpool_filter_grad_gather" in succeeds("-c", program, TRITON_INTERPRET=None)

@@ -12,10 +12,12 @@ from benchmark.workloads import Workload
 from flagpool._lowering.schedule import ONE_CELL, PLAIN, AxisSchedule, Schedule
 from flagpool._ops.contract import describe
 from flagpool._problem.operands import DST
+from flagpool._problem.reductions import MAX, MEAN
 from flagpool._schedule import choose, single
 from flagpool._schedule.device import H100, Device
 from flagpool._schedule.plan import plan
 from flagpool._schedule.single import Candidate, Pass
+from flagpool._schedule.traversals import shared
 from flagpool._schedule.traversals.scatter import Scatter
 from flagpool._schedule.traversals.shared import Shared
 from flagpool._schedule.traversals.slide import Slide
@@ -193,3 +195,15 @@ def test_an_illegal_schedule_raises(schedule, fault):
         pytest.raises(IllegalSchedule, match=fault),
     ):
         plans_of(SLIDING)
+
+
+@pytest.mark.parametrize("reduction", [MEAN, MAX], ids=lambda it: it.name)
+def test_the_rounds_of_an_exchange_bring_a_whole_window(reduction):
+    for taps in range(2, 300):
+        run, ends = [0], []
+        for each in shared.rounds_for(taps, reduction):
+            fetched = [[tap + shift for tap in run] for shift in each.shifts]
+            ends += fetched.pop() if each.fetches_an_end else []
+            run = sum(fetched, run)
+        in_order = list(dict.fromkeys(run + ends))  # a maximum may meet a cell twice, but must meet them in order
+        assert (in_order if reduction.selects else sorted(run + ends)) == list(range(taps))

@@ -9,8 +9,9 @@ from typing import Any
 import triton.language as tl
 
 from flagpool._kernels.entry import Tensors
-from flagpool._kernels.indexing import device_function, fetch, static
-from flagpool._kernels.memory import from_later_rows, load
+from flagpool._kernels.indexing import device_function, static
+from flagpool._kernels.memory import load
+from flagpool._kernels.sharing import stacked, unstacked, whole_windows
 
 
 @device_function
@@ -95,7 +96,10 @@ def _prepare(
 @device_function
 def _age(older: tl.tuple, newest: tl.tuple, end: tl.tensor, tensors: Tensors, SPEC: tl.constexpr) -> tl.tuple:
     """From the parts of the latest 1, 2, ... cells along an axis and of one more, those of the latest 1, 2, 3, ..."""
-    return newest + SPEC.code.join(older, newest * (len(older) // len(newest)), end, SPEC.reduction.in_order, SPEC)
+    aged = []
+    for i in tl.static_range(len(older), 0, -len(newest)):  # the oldest first, or each would need a second register
+        aged = SPEC.code.join(older[i - len(newest) : i], newest, end, SPEC.reduction.in_order, SPEC) + aged
+    return newest + aged
 
 
 @device_function
@@ -114,25 +118,10 @@ def _complete(
     scalars: tl.tuple,
     SPEC: tl.constexpr,
 ) -> tl.tuple:
-    """If threads share an axis, combines each thread's cell with those of the next threads.
-
-    A thread keeps the result of the `length` cells after its own. An exchange doubles that run, and adds one more cell
-    if the sender puts its own in. So the bits of `taps - 1`, from the top, give a run of that length.
-    """
+    """If threads share an axis, combines each thread's cell with those of the next threads."""
     if SPEC.sharing.axis >= 0:
-        COMBINE: tl.constexpr = SPEC.code.combine
-        taps, unit, bit = fetch(scalars, static(SPEC.sharing.numbers), SPEC.wide)
-        # All void. Triton would lay constants out unlike the cells, and convert through shared memory each time.
-        runs, length = [tl.where(bit > 0, SPEC.reduction.identity, cell) for cell in cells], taps * 0
-        while bit > 0:
-            is_set, sent = (taps - 1) & bit != 0, []
-            for i in tl.static_range(len(cells)):
-                sent += [tl.where(is_set, COMBINE(cells[i], runs[i]), runs[i])]
-            shift = length + is_set.to(length.dtype)
-            runs = _join(runs, from_later_rows(sent, shift * unit, 1, SPEC), taps, True, SPEC)
-            length += shift
-            bit //= 2
-        cells = _join(cells, runs, taps, True, SPEC)
+        runs = whole_windows(stacked(cells, 1, SPEC), origins[SPEC.sharing.axis], _join, scalars, SPEC)
+        cells = unstacked(runs, SPEC)
     return cells
 
 

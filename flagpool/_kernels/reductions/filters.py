@@ -9,6 +9,7 @@ import triton.language as tl
 from flagpool._kernels.entry import Tensors
 from flagpool._kernels.indexing import device_function, divide, fetch, masks, static, windows_of
 from flagpool._kernels.memory import load, widened
+from flagpool._kernels.ptx import opaque
 from flagpool._kernels.reductions.code import Code
 
 
@@ -77,10 +78,10 @@ def _read(tensors: Tensors, origins: tl.tuple, limits: tl.tuple, scalars: tl.tup
 @device_function
 def _aged(older: tl.tuple, newest: tl.tuple, end: tl.tensor, tensors: Tensors, SPEC: tl.constexpr) -> tl.tuple:
     """The line of the depth comes first among the weights."""
-    kept = [tensors.weights[0] * cell for cell in newest]
-    for i in tl.static_range(len(older)):
-        kept += [older[i] + tensors.weights[1 + i // len(newest)] * newest[i % len(newest)]]
-    return kept
+    kept = []
+    for i in tl.static_range(len(older) - 1, -1, -1):
+        kept = [older[i] + tensors.weights[1 + i // len(newest)] * newest[i % len(newest)]] + kept
+    return [tensors.weights[0] * cell for cell in newest] + kept
 
 
 @device_function
@@ -122,7 +123,7 @@ def _summed(
             if SPEC.filter.may_lack[STAGE.taps[i][j]]:
                 more = tl.where(exist[STAGE.taps[i][j]], more, total)
             total = more
-        totals += [total]
+        totals += [opaque(total, SPEC.ptx)]  # LLVM can abort when it packs such sums into vectors
     return totals
 
 

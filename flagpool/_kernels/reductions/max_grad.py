@@ -10,11 +10,12 @@ So a partial result is a sum, then the least leftover, and where they are to be 
 import triton.language as tl
 
 from flagpool._kernels.entry import Tensors
-from flagpool._kernels.indexing import device_function, divide, every, fetch, static
-from flagpool._kernels.memory import from_later_rows, load
-from flagpool._kernels.ptx import added_if, opaque
+from flagpool._kernels.indexing import device_function, divide, every, fetch, number, static
+from flagpool._kernels.memory import load
+from flagpool._kernels.ptx import added_if, added_to_either, opaque
 from flagpool._kernels.reductions.code import Code
 from flagpool._kernels.reductions.winners import input_base, output_base, table
+from flagpool._kernels.sharing import beside_a_stack, from_later_threads, stacked, unstacked
 
 
 @device_function
@@ -43,18 +44,37 @@ def _routed(
         table(scalars, static(SPEC.winners.of_outputs), SPEC),
         table(scalars, static(SPEC.winners.of_inputs), SPEC),
     )
-    rotation, winners = fetch(scalars, static(SPEC.winners.rotation), SPEC.wide), []
-    for i in tl.static_range(len(stored)):
-        winner = stored[i]
-        if len(SPEC.winners.rotation.indices) > 0:
-            top, rest = divide(winner, rotation[1:])
-            winner = rest * rotation[0] + top
-        winner += base + taken[i]
-        if SPEC.winners.are_kept:  # a gradient of zero stands for none, and its winner means nothing
-            winner = tl.where(gradients[i] != 0, winner, -1)
-        winners += [winner]
-    bound = fetch(scalars, static(SPEC.winners.leftover), SPEC.wide)[0]
-    return _offered(part, gradients, winners, own, bound, static(SPEC.block.stages[0]), SPEC)
+    if len(SPEC.winners.offers) > 0:
+        part = _offered_in_pairs(part, gradients, stored, own, [base + each for each in taken], SPEC)
+    else:
+        rotation, winners = fetch(scalars, static(SPEC.winners.rotation), SPEC.wide), []
+        for i in tl.static_range(len(stored)):
+            winner = stored[i]
+            if len(SPEC.winners.rotation.indices) > 0:
+                top, rest = divide(winner, rotation[1:])
+                winner = rest * rotation[0] + top
+            winner += base + taken[i]
+            if SPEC.winners.are_kept:  # a gradient of zero stands for none, and its winner means nothing
+                winner = tl.where(gradients[i] != 0, winner, -1)
+            winners += [winner]
+        bound = fetch(scalars, static(SPEC.winners.leftover), SPEC.wide)[0]
+        part = _offered(part, gradients, winners, own, bound, static(SPEC.block.stages[0]), SPEC)
+    return part
+
+
+@device_function
+def _offered_in_pairs(
+    totals: tl.tuple, gradients: tl.tuple, offsets: tl.tuple, own: tl.tuple, taken: tl.tuple, SPEC: tl.constexpr
+) -> tl.tuple:
+    """Where all that an offset is compared with is a constant, one instruction makes two comparisons."""
+    OFFERS: tl.constexpr = SPEC.winners.offers
+    for n in tl.static_range(len(OFFERS)):
+        gradient, offset, less = gradients[OFFERS[n].cell], offsets[OFFERS[n].cell], taken[OFFERS[n].cell]
+        left, right = own[OFFERS[n].left] - less, own[OFFERS[n].right] - less
+        pair = added_to_either(totals[OFFERS[n].left], totals[OFFERS[n].right], gradient, offset, left, right, SPEC.ptx)
+        totals = totals[: OFFERS[n].left] + pair[:1] + totals[OFFERS[n].left + 1 :]
+        totals = totals[: OFFERS[n].right] + pair[1:] + totals[OFFERS[n].right + 1 :]
+    return totals
 
 
 @device_function
@@ -136,42 +156,34 @@ def _shared(part: tl.tuple, flag: tl.tensor, position: tl.tensor, scalars: tl.tu
     arrived when that names the last tap. Returns each sum with its leftover.
     """
     GAP: tl.constexpr = SPEC.axes[SPEC.sharing.axis].gap
-    taps, unit, length = fetch(scalars, static(SPEC.sharing.numbers), SPEC.wide)
+    TAPS: tl.constexpr = SPEC.sharing.taps
+    CHECKS: tl.constexpr = SPEC.winners.are_checked
+    unit = number(scalars, static(SPEC.sharing.unit), SPEC.wide)
     _, cell, tap = fetch(scalars, static(SPEC.winners.leftover), SPEC.wide)
-    moving = []
-    for i in tl.static_range(0, len(part), static(SPEC.reduction.fields)):
-        gradient, winner = part[i], part[i + 1].to(taps.dtype)
-        if SPEC.winners.are_checked:  # an index, which may lie outside its window
-            winner -= (position - (taps - 1) * GAP) * cell
-            gradient = tl.where((winner >= 0) & (winner < taps * tap), gradient, 0.0)
-        moving += [gradient, winner]
+    gradient, winner = stacked(part, 2, SPEC)
+    winner = winner.to(unit.dtype)
+    if CHECKS:  # an index, which may lie outside its window
+        winner -= beside_a_stack(position - (TAPS - 1) * GAP) * cell
+        gradient = tl.where((winner >= 0) & (winner < TAPS * tap), gradient, 0.0)
 
-    row = (tl.arange(0, SPEC.tile.height) % SPEC.tile.blocks)[:, None]
-    disagree = tl.full([SPEC.tile.height, SPEC.tile.width], 0, tl.int1)
-    shift = taps - length
-    while length > 0:
-        later, moved, near = from_later_rows(moving, shift * unit, 2, SPEC), [], (taps - length) * tap
-        for i in tl.static_range(0, len(moving), 2):
-            stays = (moving[i + 1] >= near) & (moving[i] != 0)
-            arrives, winner = later[i + 1] < near, later[i + 1] + shift * tap
-            if SPEC.winners.are_checked:
-                arrives &= (later[i] != 0) & (row + shift * unit < SPEC.tile.blocks)
-                disagree |= stays & arrives & (winner != moving[i + 1])
-            gradient = tl.where(stays, moving[i], 0.0)
-            moved += [tl.where(arrives, gradient + later[i], gradient), tl.where(stays, moving[i + 1], winner)]
-        moving = moved
-        length //= 2
-        shift = length
+    row = beside_a_stack((tl.arange(0, SPEC.tile.height) % SPEC.tile.blocks)[:, None])
+    disagree = tl.full(gradient.shape, 0, tl.int1)
+    for r in tl.static_range(len(SPEC.sharing.rounds)):
+        later, _ = from_later_threads([gradient, winner], static(SPEC.sharing.rounds[r]), scalars, SPEC)
+        shift = SPEC.sharing.rounds[r].shifts[0]
+        near = (TAPS - (1 << (len(SPEC.sharing.rounds) - 1 - r))) * tap
+        stays, arrives, its_winner = (winner >= near) & (gradient != 0), later[1] < near, later[1] + shift * tap
+        if CHECKS:
+            arrives &= (later[0] != 0) & (row + shift * unit < SPEC.tile.blocks)
+            disagree |= stays & arrives & (its_winner != winner)
+        gradient, winner = tl.where(stays, gradient, 0.0), tl.where(stays, winner, its_winner)
+        gradient = tl.where(arrives, gradient + later[0], gradient)
 
-    arrived = []
-    for i in tl.static_range(0, len(moving), 2):
-        gradient, leftover = moving[i], opaque(moving[i + 1] - (taps - 1) * tap, SPEC.ptx)
-        if SPEC.winners.are_checked:  # an index may lie between two taps, or beside its window along another axis
-            gradient = tl.where(leftover < (cell if SPEC.winners.are_written else 1), gradient, 0.0)
-        arrived += [gradient, leftover]
-    if SPEC.winners.are_checked:
-        _raise(flag, disagree)
-    return arrived
+    leftover = opaque(winner - (TAPS - 1) * tap, SPEC.ptx)
+    if CHECKS:  # an index may lie between two taps, or beside its window along another axis
+        gradient = tl.where(leftover < (cell if SPEC.winners.are_written else 1), gradient, 0.0)
+        _raise(flag, tl.max(tl.max(disagree.to(tl.int32), 3), 0) != 0)
+    return unstacked([gradient, leftover], SPEC)
 
 
 MAX_GRAD = Code(combine_along=tl.sum, identity=_identity, project=_project, extend=_routed, complete=_complete)

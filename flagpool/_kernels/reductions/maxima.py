@@ -7,11 +7,12 @@ lowest value, so it can only tie. After the real cells it loses that tie by itse
 import triton.language as tl
 
 from flagpool._kernels.entry import Tensors
-from flagpool._kernels.indexing import device_function, every, fetch, static
-from flagpool._kernels.memory import from_later_rows, load
-from flagpool._kernels.ptx import larger_cell, larger_value, opaque
+from flagpool._kernels.indexing import device_function, every, static
+from flagpool._kernels.memory import load
+from flagpool._kernels.ptx import larger_by_rank, larger_cell, larger_value, opaque
 from flagpool._kernels.reductions.code import Code
 from flagpool._kernels.reductions.winners import input_base, output_base, table
+from flagpool._kernels.sharing import beside_a_stack, stacked, unstacked, whole_windows
 
 
 @device_function
@@ -119,29 +120,41 @@ def _complete(
     scalars: tl.tuple,
     SPEC: tl.constexpr,
 ) -> tl.tuple:
-    if SPEC.sharing.axis >= 0:
-        part = _shared(part, origins[SPEC.sharing.axis], limits[SPEC.sharing.axis], scalars, SPEC)
+    A: tl.constexpr = SPEC.sharing.axis
+    if A >= 0:
+        runs = stacked(part, SPEC.reduction.fields, SPEC)
+        if SPEC.reduction.shares_in_order:
+            runs = whole_windows(runs, origins[A], _larger, scalars, SPEC)
+        else:
+            runs = _ranked(runs[0], runs[1], beside_a_stack((origins[A] >= 0) & (origins[A] < limits[A])), SPEC)
+            value, rank = whole_windows(runs, origins[A], _first_of_the_largest, scalars, SPEC)
+            runs = _unranked(value, rank)
+        part = unstacked(runs, SPEC)
     return part
 
 
 @device_function
-def _shared(part: tl.tuple, cell: tl.tensor, limit: tl.tensor, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
-    """The maximum of each thread's cell and those of the next threads. Runs double in length; the last two overlap."""
-    taps, unit, _ = fetch(scalars, static(SPEC.sharing.numbers), SPEC.wide)
-    if not SPEC.reduction.shares_in_order:
-        HIGHEST: tl.constexpr = 2**63 - 1 if SPEC.wide else 2**31 - 1
-        is_real, marked = (cell >= 0) & (cell < limit), []
-        for i in tl.static_range(0, len(part), 2):
-            marked += [part[i], tl.where(is_real, part[i + 1], HIGHEST)]
-        part = marked
-    length = taps * 0 + 1
-    while length < taps:
-        shift = tl.minimum(length, taps - length)
-        end = cell + (length - 1) * SPEC.axes[SPEC.sharing.axis].gap
-        later = from_later_rows(part, shift * unit, SPEC.reduction.fields, SPEC)
-        part = _larger(part, later, end, SPEC.reduction.shares_in_order, SPEC)
-        length += shift
-    return part
+def _ranked(value: tl.tensor, winner: tl.tensor, is_real: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    """In this form the least rank settles every tie, in any order. A NaN is an infinity with a negative rank."""
+    rank = tl.where(is_real, winner, 2**63 - 1 if SPEC.wide else 2**31 - 1)
+    if value.dtype.is_floating():
+        value, rank = tl.where(value != value, float("inf"), value), tl.where(value != value, ~rank, rank)
+    return value, rank
+
+
+@device_function
+def _unranked(value: tl.tensor, rank: tl.tensor) -> tl.tuple:
+    if value.dtype.is_floating():
+        is_nan = (rank < 0) & (value > 0)  # a dilated window of nothing but padding can have a negative winner too
+        value, rank = tl.where(is_nan, float("nan"), value), tl.where(is_nan, ~rank, rank)
+    return value, rank
+
+
+@device_function
+def _first_of_the_largest(
+    left: tl.tuple, right: tl.tuple, end: tl.tensor, IN_ORDER: tl.constexpr, SPEC: tl.constexpr
+) -> tl.tuple:
+    return larger_by_rank(left[0], left[1], right[0], right[1], SPEC.ptx)
 
 
 @device_function

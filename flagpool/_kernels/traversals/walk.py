@@ -15,6 +15,8 @@ from flagpool._kernels.indexing import (
     window,
     windows_of,
 )
+from flagpool._kernels.memory import prefetch
+from flagpool._kernels.ptx import opaque
 from flagpool._kernels.traversals.gather import finish, first_block, void
 
 
@@ -35,26 +37,27 @@ def program(tensors: Tensors, scalars: tl.tuple, SPEC: tl.constexpr) -> None:
     positions = locate(first, tl.arange(0, SPEC.tile.height), threads, scalars, SPEC.tile.width == 1, SPEC)
     origins, limits = bounds(positions, threads * 0, scalars, SPEC)
     tensors = SPEC.code.prepare(tensors, positions, origins, scalars, SPEC)
-    source = windows_of(scalars, static(SPEC.axes[DEPTH].windows), SPEC.wide).source
+    windows = windows_of(scalars, static(SPEC.axes[DEPTH].windows), SPEC.wide)
 
     TILES: tl.constexpr = SPEC.block.results * SPEC.reduction.fields
     kept = void(tensors.src, SPEC) * static(1 if WALK.routes else WALK.taps)
     position = stretch * length
     end = tl.minimum(position + length, fetch(scalars, static(SPEC.memory.sizes), SPEC.wide)[DEPTH])
     start, stop = _depths(position, scalars, SPEC)
-    depth = tl.maximum(start, 0)
+    depth, last = tl.maximum(start, 0), tl.minimum(_depths(end - 1, scalars, SPEC)[1], windows.source) - 1
     # Were the loops nested the other way round, the compiler would copy all that is kept at every step.
     while position < end:
-        cells = replaced(origins, DEPTH, depth)
+        cells, now = replaced(origins, DEPTH, depth), _limits_at(depth, windows.source, limits, SPEC)
+        if WALK.ahead > 0:
+            prefetch(tensors, replaced(origins, DEPTH, tl.minimum(depth + WALK.ahead, last)), scalars, SPEC)
         if WALK.routes:
-            kept = kept[TILES:] + void(tensors.src, SPEC)[:TILES]
-            if depth < source:
-                oldest = replaced(positions, DEPTH, position + depth + 1 - stop)
-                kept = SPEC.code.extend(kept, depth, tensors, oldest, cells, limits, scalars, SPEC)
+            oldest = replaced(positions, DEPTH, depth + 1 - windows.last)
+            # A zero that the assembler cannot see through, or it puts off the first additions and spills their masks.
+            zero = tl.broadcast_to((depth < 0).to(kept[0].dtype), kept[0].shape)
+            kept = kept[TILES:] + SPEC.code.identity(zero, SPEC) * static(SPEC.block.results)
+            kept = SPEC.code.extend(kept, depth, tensors, oldest, cells, now, scalars, SPEC)
         else:
-            newest = void(tensors.src, SPEC)
-            if depth < source:
-                newest = SPEC.code.read(tensors, cells, limits, scalars, SPEC)
+            newest = SPEC.code.read(tensors, cells, now, scalars, SPEC)
             kept = SPEC.code.age(kept[: len(kept) - TILES], newest, depth - 1, tensors, SPEC)
         depth += 1
         while (stop <= depth) & (position < end):
@@ -62,6 +65,15 @@ def program(tensors: Tensors, scalars: tl.tuple, SPEC: tl.constexpr) -> None:
             finish(part, tensors, first, position, replaced(positions, DEPTH, position), origins, limits, scalars, SPEC)
             position += 1
             start, stop = _depths(position, scalars, SPEC)
+
+
+@device_function
+def _limits_at(depth: tl.tensor, depths: tl.tensor, limits: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """They all depend on the depth, or the compiler would keep the mask of each load in a register of its own."""
+    now = []
+    for a in tl.static_range(len(limits)):
+        now += [limits[a] if a == SPEC.tile.plane_axis else opaque(tl.where(depth < depths, limits[a], 0), SPEC.ptx)]
+    return replaced(now, SPEC.traversal.axis, depths)
 
 
 @device_function

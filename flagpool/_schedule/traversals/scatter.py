@@ -29,8 +29,8 @@ def applies(problem: Problem, device: Device) -> bool:
 
 
 def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Schedule]:
-    axes = tuple(PLAIN if w.is_untouched else AxisSchedule(1, min(w.taps, 2)) for w in problem.windows)
-    warps = pick("warps", (4, 1, 16, 32))
+    warps, taps = pick("warps", (4, 1, 16, 32)), pick("taps", (2, 3))
+    axes = tuple(PLAIN if w.is_untouched else AxisSchedule(1, min(w.taps, taps)) for w in problem.windows)
     return problem, Schedule(axes, rows=warps * device.warp_size, warps=warps, traversal=Scatter())
 
 

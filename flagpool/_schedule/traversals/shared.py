@@ -4,16 +4,18 @@ That takes about log2(length) trips through shared memory, needs no alignment, a
 the other axes. So one launch can take two or three wide ones.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from flagpool._kernels.spec import SharingSpec
+from flagpool._kernels.spec import Round, SharingSpec
 from flagpool._lowering.scalars import ScalarArgs
 from flagpool._lowering.schedule import ONE_CELL, AxisSchedule, Schedule, Stepping, Traversal
 from flagpool._lowering.tiling import Tiling
 from flagpool._lowering.work import Effort
 from flagpool._problem.problem import Problem
+from flagpool._problem.reductions import Reduction
 from flagpool._problem.windows import ceil_div, power_of_two
 from flagpool._schedule.device import Device
 from flagpool._schedule.options import traversal
@@ -70,8 +72,8 @@ class Shared(Traversal):
             yield "threads share sliding windows, none of them empty, with one cell in each thread"
         if problem.reduction.filters:
             yield "threads cannot share cells that each window weighs differently"
-        if t.lanes > 1 or schedule.pack or t.results & (t.results - 1):
-            yield "threads that share take no lanes or packed stores, and a power of two of results"
+        if t.lanes > 1 or schedule.pack:
+            yield "threads that share take no lanes or packed stores"
         if self._halo(t) >= t.program_blocks:
             yield "a shared window must fit in a tile"
         others = (problem.axes[other].index_stride for other in problem.pooled if other != a)
@@ -79,13 +81,15 @@ class Shared(Traversal):
             yield "gradients are shared only along the innermost pooled axis of their winners"
 
     def effort(self, t: Tiling, so_far: Effort) -> Effort:
-        exchanges = so_far.stores * (t.windows[self.axis].length - 1).bit_length()
-        joins, most_kept = so_far.joins + t.results * exchanges, max(so_far.most_kept, 2)
-        return so_far._replace(exchanges=exchanges, joins=joins, most_kept=most_kept)
+        rounds = rounds_for(t.windows[self.axis].length, t.problem.reduction)
+        fetches = so_far.stores * sum([len(each.shifts) for each in rounds])
+        joins, most_kept = so_far.joins + t.results * fetches, max(so_far.most_kept, 2)
+        return so_far._replace(exchanges=so_far.stores * len(rounds), fetches=fetches, joins=joins, most_kept=most_kept)
 
     def spec(self, t: Tiling, scalars: ScalarArgs) -> SharingSpec:
         taps = t.windows[self.axis].length
-        return SharingSpec(self.axis, scalars.passed(taps, self._unit(t), power_of_two(taps) // 2))
+        unit, rounds = scalars.passed(self._unit(t)), rounds_for(taps, t.problem.reduction)
+        return SharingSpec(self.axis, taps, unit, power_of_two(t.results), rounds)
 
     def note(self, along: list[str]) -> list[str]:
         return ["shared"]
@@ -97,3 +101,18 @@ class Shared(Traversal):
     def _halo(self, t: Tiling) -> int:
         """The rows of a tile that only serve those before them."""
         return (t.windows[self.axis].length - 1) * self._unit(t)
+
+
+@functools.lru_cache(maxsize=1024)
+def rounds_for(taps: int, reduction: Reduction, run: int = 1) -> tuple[Round, ...]:
+    """From runs of that many taps to whole windows. Gradients go the way of a maximum, backwards."""
+    if run >= taps:
+        return ()
+    if reduction.routes:
+        return *rounds_for(taps, reduction, 2 * run), Round((min(run, taps - run),))
+    if reduction.selects:  # its runs may overlap
+        return Round((min(run, taps - run),)), *rounds_for(taps, reduction, 2 * run)
+    if taps % (3 * run) == 0:
+        return Round((run, 2 * run)), *rounds_for(taps, reduction, 3 * run)
+    end = taps % (2 * run)
+    return Round((run, taps - end), True) if end else Round((run,)), *rounds_for(taps - end, reduction, 2 * run)

@@ -13,7 +13,6 @@ from flagpool._problem.problem import Problem
 from flagpool._problem.windows import ceil_div
 
 _MOST_TAPS = 15
-_LONG = 5  # taps, from which a longer stretch pays for the depths that two stretches both read
 
 
 def options(problem: Problem) -> list[tuple[AxisSchedule, Traversal]]:
@@ -22,7 +21,7 @@ def options(problem: Problem) -> list[tuple[AxisSchedule, Traversal]]:
         return []
     if not (w.overlap and 2 <= w.taps <= _MOST_TAPS and len(problem.pooled) > 1):
         return []
-    lengths = {ceil_div(w.size, max(round(w.size / about), 1)) for about in (8, 16, 32)[: 2 + (w.taps >= _LONG)]}
+    lengths = {ceil_div(w.size, max(round(w.size / about), 1)) for about in (8, 16, 32)}
     return [(ONE_CELL, Walk(length)) for length in sorted(lengths)]
 
 
@@ -34,11 +33,13 @@ class WalkSpec(TraversalSpec):
     has_whole_windows: bool  # each has `taps` depths, if padding counts
     routes: bool
     length: ArgRefs
+    ahead: int
 
 
 @dataclass(frozen=True)
 class Walk(Traversal):
     length: int  # positions that a thread walks
+    ahead: int = 2
 
     def stepping(self, problem: Problem) -> Stepping | None:
         if not problem.pooled:
@@ -85,7 +86,7 @@ class Walk(Traversal):
 
     def spec(self, t: Tiling, scalars: ScalarArgs) -> WalkSpec:
         routes = t.problem.reduction.routes
-        return WalkSpec(t.walked_axis, _taps(t), _has_whole_windows(t), routes, scalars.passed(self.length))
+        return WalkSpec(t.walked_axis, _taps(t), _has_whole_windows(t), routes, scalars.passed(self.length), self.ahead)
 
     def note(self, along: list[str]) -> list[str]:
         return [f"walk {self.length}"]
