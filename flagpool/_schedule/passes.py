@@ -22,6 +22,7 @@ def chained(problem: Problem, steps: Sequence[dict[int, Windows]], keeps_layout:
     by_the_output = 0 if problem.reduction.routes else final
     # The backward of an enlargement adds up whole gradients, which could overflow before a later pass divides them.
     divides_first = problem.reduction.weighs and any(w.step > w.scale for w in problem.windows)
+    first = next(number for number, step in enumerate(steps) if step)  # a copy that divided would round
     sizes = [w.source for w in problem.windows]
     src, src_winners = problem.operands[SRC], problem.operands[SRC_WINNERS]
     src_strides = [(axis.strides.src, axis.strides.src_winners) for axis in problem.axes]
@@ -51,7 +52,7 @@ def chained(problem: Problem, steps: Sequence[dict[int, Windows]], keeps_layout:
             # on the side of the forward's output.
             is_own = a in step and (a not in done or not src_winners)
             if divides_first:
-                is_own = number == 0
+                is_own = number == first
             if is_own or (a not in problem.pooled and number == by_the_output and not divides_first):
                 part = part._replace(counts=axis.counts, index_stride=axis.index_stride, relative=axis.relative)
             parts.append(part)
@@ -62,7 +63,7 @@ def chained(problem: Problem, steps: Sequence[dict[int, Windows]], keeps_layout:
                 replace(
                     problem.having(src=src, dst=dst, src_winners=src_winners, dst_winners=dst_winners, bias=bias),
                     axes=tuple(parts),
-                    divisor=problem.divisor if number == (0 if problem.reduction.weighs else final) else 1,
+                    divisor=problem.divisor if number == (first if problem.reduction.weighs else final) else 1,
                     in_order=is_in_order,
                     rotation=None if number else problem.rotation,
                 )

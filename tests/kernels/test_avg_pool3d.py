@@ -3,6 +3,9 @@ import torch
 import torch.nn.functional as F
 
 import flagpool
+from flagpool._problem.operands import DST
+from flagpool._schedule import series, single
+from flagpool._schedule.device import H100
 from tests.cases import DEVICE, DTYPES, Case, assert_ran, check
 
 LAYOUTS = ["contiguous", "channels_last", "sliced", "sliced_channels_last", {"permute": [0, 2, 1, 4, 3]}]
@@ -83,6 +86,31 @@ def test_the_mean_of_ones_is_one(width):
         means = F.avg_pool3d(torch.ones(1, 1, 1, width + 1, device=DEVICE), (1, 1, width), 1)
     assert_ran("avg_pool3d")
     assert means.flatten().tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("size", [(1, 3, 2), (7, 3, 7)], ids=["shrinks", "enlarges"])
+def test_passes_that_start_with_a_copy_round_once(size):
+    def copying(problem, device):
+        offered = [(name, passes) for name, passes in series.every(problem, H100) if not passes[0].pooled]
+        if not offered:
+            return single.best(problem, H100)
+        name, passes = offered[0]
+        copied.append(passes[0].itemsize(DST))
+        return series.joined(name, [single.best(each, H100) for each in passes])
+
+    copied, layout = [], "channels_last"
+    check(
+        Case(
+            "adaptive_avg_pool3d",
+            (1, 4, 3, 5, 6),
+            {"output_size": size},
+            layout,
+            "float16",
+            gradient=layout,
+            wants=copying,
+        )
+    )
+    assert copied == [2, 2]
 
 
 def test_keep_layout_returns_channels_last():
