@@ -35,9 +35,9 @@ def most_repeats(problem: Problem, schedule: Schedule) -> int:
     for a in problem.pooled:
         cells *= len(footprint(problem.windows[a], schedule.axes[a], 1, problem.reduction.filters).cells)
     if (stepping := schedule.traversal.stepping(problem)) and stepping.is_walked:
-        # It also keeps results, and perhaps their winners, for each depth of a window
+        # It also keeps results, and perhaps their winners, for each depth of a window. Doubled, they round down.
         results = math.prod([along.block for along in schedule.axes]) * (1 + problem.reduction.selects)
-        cells = max(cells, results * problem.windows[problem.pooled[0]].taps)
+        cells = max(cells, 2 * results * problem.windows[problem.pooled[0]].taps)
     return min(power_of_two(_MAX_REGISTERS // max(cells, 1) + 1), _MAX_REPEATS)
 
 

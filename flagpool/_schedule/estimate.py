@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from flagpool._lowering.tiling import Tiling
 from flagpool._lowering.work import Instructions, Work
-from flagpool._problem.operands import DST, SRC
+from flagpool._problem.operands import DST, SRC, SRC_WINNERS
 from flagpool._problem.windows import ceil_div
 from flagpool._schedule import traffic
 from flagpool._schedule.device import REGISTER_FILE, Device
@@ -30,7 +30,6 @@ class Prices(NamedTuple):
     stored_sector: float
     scattered_sector: float
     row_sector: float
-    seam: float
     refetched_sector: float
     request: float
     line: float
@@ -52,49 +51,48 @@ _PREDICATED = 0.15  # of a skip, for a product whose cell may lie outside the so
 _ISSUE = 0.14  # nanoseconds for a warp's instruction: four a cycle
 PRICES = Prices(
     Instructions(
-        windows=37,
-        iterations=9.7,
-        steps=40,
-        rows=2.5,
-        accesses=4.5,
-        cells=0.95,
-        sums=0.81,
-        products=1.2,
-        skips=1.3,
-        maxima=4,
-        winners=3.1,
-        routings=2.1,
-        pairings=1.8,
+        windows=31,
+        iterations=7.3,
+        steps=45,
+        rows=2.1,
+        accesses=5.2,
+        cells=1.2,
+        sums=0.45,
+        products=1.1,
+        skips=1,
+        maxima=4.3,
+        winners=1.9,
+        routings=1.9,
+        pairings=1.4,
         leftovers=2.3,
-        counts=6.2,
-        shuffles=4.8,
+        counts=7.7,
+        shuffles=4.9,
         recounts=11,
     ),
-    launch=2000,
+    launch=1700,
     read_byte=1.2,
-    written_byte=1,
-    cached_share=0.25,
-    split_share=0.11,
-    abandoned_sector=110,
-    stored_sector=1.1,
+    written_byte=0.98,
+    cached_share=0.28,
+    split_share=0.12,
+    abandoned_sector=120,
+    stored_sector=1.3,
     scattered_sector=1.8,
-    row_sector=0.18,
-    seam=5.8,
-    refetched_sector=0.7,
-    request=0.77,
-    line=0.33,
-    shared_word=0.7,
-    start=650,
-    wait=290,
-    barrier=3.9,
-    serial=1.3,
-    registers=22,
-    loaded_register=0.56,
-    kept_register=0.97,
-    spare=0.19,
-    overlap=3.1,
-    overlappers=3.4,
-    tail=0.47,
+    row_sector=1,
+    refetched_sector=0.72,
+    request=0.82,
+    line=0.34,
+    shared_word=0.84,
+    start=640,
+    wait=390,
+    barrier=5.6,
+    serial=2,
+    registers=27,
+    loaded_register=0.43,
+    kept_register=1,
+    spare=0.2,
+    overlap=4.1,
+    overlappers=4.3,
+    tail=0.51,
 )
 
 
@@ -112,7 +110,7 @@ def seconds(work: Work, device: Device, prices: Prices = PRICES) -> float:
     stored += p.row_sector * w.row_sectors
     fetched = p.request * w.requests + p.refetched_sector * w.refetched_sectors
     times = (
-        (moved + p.abandoned_sector * w.abandoned_sectors + p.seam * w.seams) / device.gigabytes_per_second,
+        (moved + p.abandoned_sector * w.abandoned_sectors) / device.gigabytes_per_second,
         (stored + fetched) / device.multiprocessors,
         programs * w.warps * (p.line * (w.loaded_lines + w.stored_lines) + p.shared_word * w.shared_words),
         programs * w.warps * _ISSUE * instructions,
@@ -140,6 +138,8 @@ def count(t: Tiling, device: Device) -> Work:
     stores = steps * t.results / t.store * copies / (pack * (1 if transposes else min(t.plane_vector(DST), copies)))
     # Trips through shared memory:
     rounds, fetches = min(t.fields, 2) * effort.exchanges, min(t.fields, 2) * effort.fetches
+    # Triton gives a thread as many neighbours as its vector of winners has, and their values then meet in the banks.
+    conflicts = copies / vector if schedule.neighbours and SRC_WINNERS in problem.read else 1
     shuffled = steps * (transposes + (pack > 1))
 
     channels = vector * schedule.neighbours
@@ -158,7 +158,7 @@ def count(t: Tiling, device: Device) -> Work:
     places = copies / (vector if schedule.neighbours else schedule.planes)
     is_tiled = schedule.neighbours and schedule.plane_axis != t.last and t.block_counts[schedule.plane_axis] > 1
     others, later = traffic.rereads(t)
-    partial, row = max(sectors - written / SECTOR, 0), traffic.block_row(t)
+    partial = max(sectors - written / SECTOR, 0)
     work = Work(
         t.programs,
         schedule.warps,
@@ -167,8 +167,7 @@ def count(t: Tiling, device: Device) -> Work:
         stored_sectors=sectors,
         scattered_sectors=partial * (schedule.planes > 1 and not schedule.neighbours),
         abandoned_sectors=problem.outputs / filled * ragged,
-        row_sectors=partial * (row > 0),
-        seams=sum([problem.outputs / row for role in problem.written if row * problem.itemsize(role) % SECTOR]),
+        row_sectors=partial * traffic.stores_several_rows(t),
         read_bytes=read * (1 + others * (later > device.l2_bytes / 2)),
         cached_bytes=min(scratch, read),
         split_bytes=(read + written * (not transposes)) * (is_tiled and schedule.planes * problem.itemsize(SRC) < LINE),
@@ -176,7 +175,7 @@ def count(t: Tiling, device: Device) -> Work:
         requests=read / problem.bytes_read * problem.inputs / load.elements * load_lines * schedule.neighbours,
         loaded_lines=loads * load_lines + weight_loads * weight_lines,
         stored_lines=store_lines,
-        shared_words=copies * t.results * (rounds + fetches + 2 * shuffled * len(problem.written)),
+        shared_words=copies * t.results * ((rounds + fetches) * conflicts + 2 * shuffled * len(problem.written)),
         waits=effort.waits + t.needs_the_flag_down,
         barriers=2 * (rounds + min(shuffled, steps) + (t.lanes > 1)),
         loaded_registers=copies * t.cells * len(problem.read) * effort.written_reads,

@@ -41,7 +41,9 @@ def descend(
             for index in (index for index in range(count) if index != indices.get(decision, 0)):
                 others = [tried({**indices, decision: index})]
                 if others[0][0] == math.inf:  # a smaller pick elsewhere may make room for it
-                    smaller = ({name: i - 1} for name, i in indices.items() if i and name != decision)
+                    smaller = (
+                        {name: less} for name, i in indices.items() if name != decision for less in range(i)[-2:]
+                    )
                     others = [tried({**indices, decision: index, **less}) for less in smaller]
                 best = min([best, *others], key=lambda other: other[0])
         return best

@@ -84,11 +84,7 @@ def stored_runs(t: Tiling) -> tuple[int, float]:
     return alignment, filled
 
 
-def block_row(t: Tiling) -> int:
-    """The elements of dst between two rows of a thread's block, or 0 if it has only one."""
-    dense = 1
-    for a in t.problem.dst_order:
-        if dense > 1 and t.schedule.axes[a].block > 1:
-            return dense
-        dense *= t.windows[a].size
-    return 0
+def stores_several_rows(t: Tiling) -> bool:
+    """Whether a thread's block reaches along any axis of dst but the innermost."""
+    blocks = [t.schedule.axes[a].block for a in t.problem.dst_order if t.windows[a].size > 1]
+    return any(block > 1 for block in blocks[1:])

@@ -169,6 +169,12 @@ def test_a_sliding_window_costs_far_less_than_its_cells(op, size, layout):
         assert long < 31 / 7 * short
 
 
+@pytest.mark.parametrize("name", ["s3d-inception-max", "s3d-inception-max+cl", "large-k3s1+cl", "hard-56"])
+def test_the_search_finds_a_walk_that_only_a_smaller_block_has_room_for(name):
+    for problem in problems_of(workloads.named(name)):
+        assert choose.choose(problem, H100).seconds < 1.05 * choose.candidates(problem, H100)[0].seconds
+
+
 SLIDING = Workload("max_pool2d", (1, 2, 9, 12), {"kernel_size": 3, "stride": 1, "padding": 1})
 LOOPED = (PLAIN, ONE_CELL, ONE_CELL)
 

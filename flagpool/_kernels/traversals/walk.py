@@ -48,8 +48,8 @@ def program(tensors: Tensors, scalars: tl.tuple, SPEC: tl.constexpr) -> None:
     # Were the loops nested the other way round, the compiler would copy all that is kept at every step.
     while position < end:
         cells, now = replaced(origins, DEPTH, depth), _limits_at(depth, windows.source, limits, SPEC)
-        if WALK.ahead > 0:
-            prefetch(tensors, replaced(origins, DEPTH, tl.minimum(depth + WALK.ahead, last)), scalars, SPEC)
+        # A thread waits for each depth in turn, so it has the cache fetch the one after next.
+        prefetch(tensors, replaced(origins, DEPTH, tl.minimum(depth + 2, last)), scalars, SPEC)
         if WALK.routes:
             oldest = replaced(positions, DEPTH, depth + 1 - windows.last)
             # A zero that the assembler cannot see through, or it puts off the first additions and spills their masks.

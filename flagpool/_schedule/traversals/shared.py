@@ -27,9 +27,11 @@ _MOST_THREADS = 512
 
 
 def applies(problem: Problem, device: Device) -> bool:
-    return not problem.reduction.filters and any(
-        problem.windows[a].slides and problem.windows[a].length > 2 for a in problem.pooled[-1:]
-    )
+    slides = any(problem.windows[a].slides and problem.windows[a].length > 2 for a in problem.pooled[-1:])
+    axis = channels.channel_axis(problem)
+    # A tile that is transposed as well can take several times its estimate, and seldom gains.
+    keeps_layout = axis is None or problem.axes[axis].strides.src == problem.axes[axis].strides.dst
+    return slides and keeps_layout and not problem.reduction.filters
 
 
 def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Schedule]:

@@ -33,13 +33,11 @@ class WalkSpec(TraversalSpec):
     has_whole_windows: bool  # each has `taps` depths, if padding counts
     routes: bool
     length: ArgRefs
-    ahead: int
 
 
 @dataclass(frozen=True)
 class Walk(Traversal):
     length: int  # positions that a thread walks
-    ahead: int = 2
 
     def stepping(self, problem: Problem) -> Stepping | None:
         if not problem.pooled:
@@ -86,7 +84,7 @@ class Walk(Traversal):
 
     def spec(self, t: Tiling, scalars: ScalarArgs) -> WalkSpec:
         routes = t.problem.reduction.routes
-        return WalkSpec(t.walked_axis, _taps(t), _has_whole_windows(t), routes, scalars.passed(self.length), self.ahead)
+        return WalkSpec(t.walked_axis, _taps(t), _has_whole_windows(t), routes, scalars.passed(self.length))
 
     def note(self, along: list[str]) -> list[str]:
         return [f"walk {self.length}"]
