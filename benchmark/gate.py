@@ -23,7 +23,9 @@ _PYTEST = sys.executable, "-m", "pytest", "-q"
 _SUITE = *_PYTEST, "-n", "auto", "--maxprocesses", "16"
 # Replay asks the driver for a kernel's parameters until it refuses, which is an error of the API.
 _SANITIZER = "compute-sanitizer", "--tool", "memcheck", "--report-api-errors", "no", "--error-exitcode", "1"
-_TIMED = "benchmark", "--level", "comprehensive", "--sets", "listed,field,hard,sweep,twisted,filters,filters:20261230"
+# The committed rows have the sweep of an earlier seed.
+SETS = "listed", "field", "hard", "sweep:20261229", "sweep", "twisted", "filters", "filters:20261230"
+_TIMED = "benchmark", "--level", "comprehensive", "--sets", ",".join(SETS)
 STAGES = {  # a command, and its environment
     "suite": (_SUITE, {}),
     "suite-without-replay": (_SUITE, {"FLAGPOOL_NATIVE": "0"}),

@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmark import gate, measure, summary, tune
+from benchmark import gate, measure, summary, tune, workloads
 from tests.cases import ROOT
 
 
@@ -39,6 +39,14 @@ def test_the_gate_fails_on_each_kind_of_regression():
         [*rows, {"card": "another"}],
     ):
         assert list(gate.regressions(rows, worse))
+
+
+def test_the_gate_draws_the_random_calls_of_the_committed_rows():
+    timed = {(each.name, way): each for each in workloads.load(sets=gate.SETS) for way in each.directions}
+    drawn = [row for row in summary.read(gate.COMMITTED) if row.get("set") == "sweep"]
+    assert drawn
+    for row in drawn:
+        assert timed[row["workload"], row["direction"]].bytes_moved() == row["bytes"]
 
 
 def test_the_manual_quotes_the_stored_rows():
