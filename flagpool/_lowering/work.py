@@ -51,7 +51,7 @@ class Work(NamedTuple):
     stored_sectors: float
     scattered_sectors: float = 0  # those that a thread leaves part of, to write to other planes
     abandoned_sectors: float = 0  # those that a program does not fill at once, so that L2 reads the rest from memory
-    row_sectors: float = 0  # those that a thread's block leaves part of, to write to its other rows
+    row_sectors: float = 0  # those that a transposed block leaves part of, to write to its other rows
     read_bytes: float = 0
     cached_bytes: float = 0  # the scratch among them that fits in L2
     split_bytes: float = 0  # read or written, whose line another program finishes much later

@@ -23,7 +23,9 @@ from flagpool._schedule.reuse import Planner
 AS_FAST = "PyTorch's kernel is about as fast"
 FLEETING = "its sizes keep changing, and it would not repay planning"
 
-PLANNING_SECONDS = 600e-6  # that a new size of a known class costs the host, from the dispatcher to the launch
+# What a new size of a known class costs the host inside a program, where the CPU's caches are cold. A loop that does
+# nothing else takes less than half of it.
+PLANNING_SECONDS = 1.2e-3
 
 _MOST_RECOMPUTED = 16
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from flagpool._lowering.tiling import Tiling
 from flagpool._lowering.work import Instructions, Work
-from flagpool._problem.operands import DST, SRC, SRC_WINNERS
+from flagpool._problem.operands import DST, SRC, SRC_WINNERS, WEIGHTS
 from flagpool._problem.windows import ceil_div
 from flagpool._schedule import traffic
 from flagpool._schedule.device import REGISTER_FILE, Device
@@ -30,12 +30,14 @@ class Prices(NamedTuple):
     stored_sector: float
     scattered_sector: float
     row_sector: float
+    store_request: float  # to L2, one for each line that a warp's store touches
     refetched_sector: float
     request: float
     line: float
     shared_word: float
     start: float
     wait: float
+    cold_wait: float  # on top, for the root of their number: the later ones find more and more in the caches
     barrier: float  # for each warp that meets there
     serial: float  # an instruction, as its own warp sees it
     registers: float
@@ -51,48 +53,50 @@ _PREDICATED = 0.15  # of a skip, for a product whose cell may lie outside the so
 _ISSUE = 0.14  # nanoseconds for a warp's instruction: four a cycle
 PRICES = Prices(
     Instructions(
-        windows=31,
-        iterations=7.3,
-        steps=45,
-        rows=2.1,
-        accesses=5.2,
-        cells=1.2,
-        sums=0.45,
+        windows=43,
+        iterations=13,
+        steps=33,
+        rows=3.4,
+        accesses=3.2,
+        cells=1.3,
+        sums=0.78,
         products=1.1,
-        skips=1,
-        maxima=4.3,
-        winners=1.9,
-        routings=1.9,
-        pairings=1.4,
-        leftovers=2.3,
-        counts=7.7,
-        shuffles=4.9,
-        recounts=11,
+        skips=2.8,
+        maxima=4.7,
+        winners=3.6,
+        routings=1.8,
+        pairings=2.1,
+        leftovers=2.4,
+        counts=6.2,
+        shuffles=5.2,
+        recounts=7.4,
     ),
     launch=1700,
-    read_byte=1.2,
-    written_byte=0.98,
-    cached_share=0.28,
+    read_byte=1.1,
+    written_byte=1,
+    cached_share=0.046,
     split_share=0.12,
-    abandoned_sector=120,
-    stored_sector=1.3,
-    scattered_sector=1.8,
-    row_sector=1,
-    refetched_sector=0.72,
-    request=0.82,
-    line=0.34,
-    shared_word=0.84,
-    start=640,
-    wait=390,
-    barrier=5.6,
-    serial=2,
-    registers=27,
-    loaded_register=0.43,
-    kept_register=1,
-    spare=0.2,
-    overlap=4.1,
-    overlappers=4.3,
-    tail=0.51,
+    abandoned_sector=91,
+    stored_sector=0.77,
+    scattered_sector=2.2,
+    row_sector=1.2,
+    store_request=0.72,
+    refetched_sector=0.76,
+    request=0.66,
+    line=0.23,
+    shared_word=0.72,
+    start=200,
+    wait=140,
+    cold_wait=660,
+    barrier=3.8,
+    serial=0.9,
+    registers=23,
+    loaded_register=0.53,
+    kept_register=1.2,
+    spare=0.24,
+    overlap=2.9,
+    overlappers=4.1,
+    tail=0.7,
 )
 
 
@@ -103,11 +107,12 @@ def seconds(work: Work, device: Device, prices: Prices = PRICES) -> float:
     registers = p.registers + p.loaded_register * w.loaded_registers + p.kept_register * w.kept_registers
     threads = w.warps * device.warp_size
     resident = max(min(REGISTER_FILE / min(registers, 255) / threads - p.spare, device.resident_threads / threads), 1)
-    lifetime = p.start + p.wait * w.waits + p.barrier * w.warps * w.barriers + p.serial * instructions
+    waiting = p.wait * w.waits + p.cold_wait * w.waits**0.5
+    lifetime = p.start + waiting + p.barrier * w.warps * w.barriers + p.serial * instructions
     read = w.read_bytes - p.cached_share * w.cached_bytes + p.split_share * w.split_bytes
     moved = p.read_byte * read + p.written_byte * w.written_bytes
     stored = p.stored_sector * w.stored_sectors + p.scattered_sector * w.scattered_sectors
-    stored += p.row_sector * w.row_sectors
+    stored += p.row_sector * w.row_sectors + p.store_request * w.programs * w.warps * w.stored_lines
     fetched = p.request * w.requests + p.refetched_sector * w.refetched_sectors
     times = (
         (moved + p.abandoned_sector * w.abandoned_sectors) / device.gigabytes_per_second,
@@ -145,7 +150,7 @@ def count(t: Tiling, device: Device) -> Work:
     channels = vector * schedule.neighbours
     load = Access(vector * t.cells / t.loads, traffic.spread(t, warp, channels, loads=True))
     load_lines = load.granules(t, problem.read, LINE)
-    held, weight_lines = _weights(t, copies, warp)
+    held, weight_lines = _weights(t, copies, load)
     weight_loads = held * (1 if t.walked_axis >= 0 else effort.reads)
     storers = min(warp * pack / t.lanes, t.program_blocks) if transposes else warp * pack / t.lanes
     alignment, filled = traffic.stored_runs(t)
@@ -155,6 +160,7 @@ def count(t: Tiling, device: Device) -> Work:
     sectors = problem.outputs / store.elements * store.granules(t, problem.written, SECTOR)
     ragged = sum([any(n * problem.itemsize(role) % SECTOR for n in (filled, alignment)) for role in problem.written])
     scratch = sum([min(problem.nbytes(r), device.l2_bytes / 2) for r in problem.read if problem.operand(r).scratch])
+    words = max(problem.itemsize(SRC) / 4, 1)  # the registers that a value takes
     places = copies / (vector if schedule.neighbours else schedule.planes)
     is_tiled = schedule.neighbours and schedule.plane_axis != t.last and t.block_counts[schedule.plane_axis] > 1
     others, later = traffic.rereads(t)
@@ -167,7 +173,7 @@ def count(t: Tiling, device: Device) -> Work:
         stored_sectors=sectors,
         scattered_sectors=partial * (schedule.planes > 1 and not schedule.neighbours),
         abandoned_sectors=problem.outputs / filled * ragged,
-        row_sectors=partial * traffic.stores_several_rows(t),
+        row_sectors=partial * transposes * traffic.stores_several_rows(t),
         read_bytes=read * (1 + others * (later > device.l2_bytes / 2)),
         cached_bytes=min(scratch, read),
         split_bytes=(read + written * (not transposes)) * (is_tiled and schedule.planes * problem.itemsize(SRC) < LINE),
@@ -175,24 +181,24 @@ def count(t: Tiling, device: Device) -> Work:
         requests=read / problem.bytes_read * problem.inputs / load.elements * load_lines * schedule.neighbours,
         loaded_lines=loads * load_lines + weight_loads * weight_lines,
         stored_lines=store_lines,
-        shared_words=copies * t.results * ((rounds + fetches) * conflicts + 2 * shuffled * len(problem.written)),
+        shared_words=words * copies * t.results * ((rounds + fetches) * conflicts + 2 * shuffled * len(problem.written)),
         waits=effort.waits + t.needs_the_flag_down,
         barriers=2 * (rounds + min(shuffled, steps) + (t.lanes > 1)),
-        loaded_registers=copies * t.cells * len(problem.read) * effort.written_reads,
-        kept_registers=copies * t.results * t.fields * effort.kept + held,
+        loaded_registers=words * copies * t.cells * len(problem.read) * effort.written_reads,
+        kept_registers=copies * t.results * (words + t.fields - 1) * effort.kept + words * held,
         instructions=_instructions(t, copies, places, loads, weight_loads, stores),
     )
     return schedule.traversal.work(t, work)
 
 
-def _weights(t: Tiling, copies: float, warp: int) -> tuple[float, float]:
+def _weights(t: Tiling, copies: float, load: Access) -> tuple[float, float]:
     """How many a thread holds, and the lines that a warp's load of one touches."""
-    schedule = t.schedule
-    if not t.weights or schedule.plane_axis < 0 or not t.problem.axes[schedule.plane_axis].strides.weights:
-        last = t.problem.axes[-1]
-        is_by_thread = last.windows.is_untouched and last.strides.weights
-        return t.weights, min(last.windows.size, warp) / 2 if is_by_thread else 1
-    return t.weights * copies, min(schedule.planes, warp) if schedule.neighbours else 1
+    if not t.weights:
+        return 0, 0
+    a = t.schedule.plane_axis
+    filters = Access(1, [along for along in load.spread if along[0] not in t.problem.pooled])
+    differ = a >= 0 and t.problem.axes[a].strides.weights
+    return t.weights * (copies if differ else 1), filters.granules(t, (WEIGHTS,), LINE)
 
 
 def _lacking(t: Tiling) -> float:
@@ -213,6 +219,7 @@ def _instructions(
     ranked = 4 * copies * t.results * effort.stores * (not t.shares_in_order)
     looped = sum([f.span > 0 for f in t.footprints])
     counted = [t.footprints[a] for a in t.axes if problem.axes[a].counts]
+    words = max(problem.itemsize(SRC) / 4, 1)
     counts = sum([len(f.cells if reduction.weighs else f.windows) for f in counted])
     return Instructions(
         windows=places * effort.windows,
@@ -221,13 +228,13 @@ def _instructions(
         rows=loads / len(t.footprints[-1].loads) * len(problem.read) + stores * len(problem.written),
         accesses=loads * len(problem.read) + stores * len(problem.written) + weight_loads / 2,
         cells=cells * ((problem.itemsize(SRC) < 4) + 2 * (len(problem.read) - 1) + 4 * bool(problem.rotation)),
-        sums=(combines + cells * reduction.weighs) * problem.is_sum,
-        products=combines * reduction.filters * max(problem.itemsize(SRC) / 4, 1),
+        sums=words * (combines + cells * reduction.weighs) * problem.is_sum,
+        products=words * combines * reduction.filters,
         skips=combines * (_lacking(t) + _PREDICATED * reduction.skips_padding) if reduction.filters else 0,
-        maxima=combines * reduction.selects,
+        maxima=words * combines * reduction.selects,
         winners=(combines * (1 if problem.in_order else 3) + ranked) * reduction.selects * (t.fields - 1),
-        routings=combines * (reduction.routes and not t.compares_pairs),
-        pairings=combines * t.compares_pairs,
+        routings=words * combines * (reduction.routes and not t.compares_pairs),
+        pairings=words * combines * t.compares_pairs,
         leftovers=(combines + 2 * copies * t.results * effort.exchanges) * reduction.routes * (t.fields - 1),
         counts=places * counts * (iterations if reduction.weighs and t.loops else 1),
         shuffles=copies * t.results * math.log2(t.lanes) * (3 if reduction.selects else 1),

@@ -25,8 +25,9 @@ def traversal(problem: Problem, axes: Sequence[int], pick: Pick) -> Schedule:
     for a in reversed(axes):
         chosen[a], way = pick(f"axis {problem.pooled.index(a)}", _options(problem, a, a == axes[-1]))
     if (stepping := way.stepping(problem)) and stepping.is_walked:  # a walk has no loop inside it
-        for a in (a for a in axes[1:] if chosen[a] == ONE_CELL):
-            chosen[a] = next((along for along, _ in _options(problem, a, True) if along != ONE_CELL), ONE_CELL)
+        for a in axes[1:]:
+            options = (chosen[a], *[along for along, _ in _options(problem, a, True)])
+            chosen[a] = next((it for it in options if not 0 < it.taps < problem.windows[a].taps), chosen[a])
     return Schedule(tuple(chosen), traversal=way)
 
 

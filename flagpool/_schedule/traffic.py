@@ -57,10 +57,14 @@ def spread(t: Tiling, threads: float, vector: float, loads: bool) -> list[tuple[
 
 
 def rereads(t: Tiling) -> tuple[float, float]:
-    """If a program takes only some of the channels in a sector: how many others fetch it, and how many bytes later."""
+    """If a program takes only some of the cells in a sector: how many others fetch it, and how many bytes later."""
     for a, axis in enumerate(t.problem.axes[:-1]):
-        if axis.strides.src == 1 and axis.windows.is_untouched and not t.schedule.neighbours:
-            programs = math.prod(t.block_counts[a + 1 :]) / t.program_blocks  # of one channel
+        if axis.strides.src == 1 and not t.schedule.neighbours:
+            programs = math.prod(t.block_counts[a + 1 :]) / t.program_blocks  # at one position of that axis
+            if not axis.windows.is_untouched:
+                taken = len(t.footprints[a].cells) * t.schedule.axes[a].lanes
+                readers = min(axis.windows.source, SECTOR / t.problem.itemsize(SRC)) / taken
+                return max(readers * (1 if t.iterations[a] > 1 else min(programs, 1)) - 1, 0), 0
             readers = min(t.block_counts[a], SECTOR / t.problem.itemsize(SRC)) * min(programs, 1)
             later = t.problem.nbytes(SRC) / math.prod(t.block_counts[:a]) if programs > 1 else 0
             return max(readers - 1, 0), later
