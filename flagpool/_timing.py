@@ -17,7 +17,7 @@ def gpu_seconds(call: Callable[[], object]) -> float:
     for _ in range(_SAMPLES):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         ballast.zero_()
-        for _ in range(4):  # reading leaves the cache nothing to write back, and keeps the GPU busy for the host
+        for _ in range(8):  # reading leaves the cache nothing to write back, and keeps the GPU busy for the host
             ballast.view(torch.float32).sum()
         start.record()
         call()

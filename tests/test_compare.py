@@ -1,16 +1,18 @@
 import random
+from types import SimpleNamespace
 
 import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.profiler import DeviceType
 
 import flagpool
 from benchmark.workloads import Workload
 from flagpool._compare import repeating
-from flagpool._compare.comparison import Change, Comparison, Row
+from flagpool._compare.comparison import Comparison, Forecast, Row
 from flagpool._compare.repeating import Times
-from flagpool._compare.step import Step
+from flagpool._compare.step import Sighting, Work, filled, from_events, seconds
 from flagpool._torch.stock import outline
 from tests.cases import DEVICE, placed, succeeds
 
@@ -82,20 +84,59 @@ def test_calls_that_differ_only_in_size_share_a_row():
     assert row.split()[:6] == ["avg_pool2d", "1x2x(4-8)x4", "contiguous", "float32", "2x2", "4"]
 
 
+MS = 1e-3
+CALL = Workload("avg_pool2d", [8, 8, 64, 64], {"kernel_size": 2}).call("forward")
+POOL = Sighting(0, (CALL, None))
+
+
+def compared(step, planning):
+    """The pool takes the GPU 5 ms on stock, and 1 ms on flagpool."""
+    forecast = Forecast(Work(0, 5 * MS), *[Work(planning, MS)] * 2)
+    comparison = Comparison([Row({CALL: 1}, None, Times(5 * MS, MS, MS), (forecast,))], None)
+    comparison.of_a_step(step, preparing=2.0 - 1e-9)
+    return comparison
+
+
 @pytest.mark.parametrize(
-    ("recorded", "ahead", "last_line"),
+    ("step", "planning", "last_line"),
     [
-        (Step(gpu=0.006, host=0.002), Change(0.004), ("1.67x as fast (4.00 ms faster)", "repaid in 500 steps")),
-        (Step(gpu=0.006, host=0.008), Change(0.004), ("1.25x as fast (2.00 ms faster)", "repaid in 1,000 steps")),
-        (Step(gpu=0.006, host=0.020), Change(0.004), ("about as fast", "never repaid")),
-        (Step(gpu=0.006, host=0.020), Change(0.004, 0.005), ("0.80x as fast (5.00 ms slower)", "never repaid")),
+        ([POOL, Work(MS, 5 * MS)], 0, ("1.67x as fast (4.00 ms faster)", "repaid in 500 steps")),
+        ([POOL, Work(3 * MS, 5 * MS)], 0, ("1.25x as fast (2.00 ms faster)", "repaid in 1,000 steps")),
+        ([POOL, Work(19 * MS, MS)], 0, ("about as fast", "never repaid")),
+        ([POOL, Work(19 * MS, MS)], 5 * MS, ("0.80x as fast (5.00 ms slower)", "never repaid")),
+        ([Work(0, 5 * MS), POOL], 5 * MS, ("1.67x as fast (4.00 ms faster)", "repaid in 500 steps")),
+        ([Work(0, 5 * MS, is_awaited=True), POOL], 5 * MS, ("0.91x as fast (1.00 ms slower)", "never repaid")),
     ],
-    ids=["bound by the GPU", "and then by the host", "bound by the host", "which has to plan"],
+    ids=[
+        "bound by the GPU",
+        "and then by the host",
+        "bound by the host",
+        "which has to plan",
+        "planning behind queued work",
+        "but not after a wait",
+    ],
 )
-def test_the_last_line_counts_the_host(recorded, ahead, last_line):
-    call = Workload("avg_pool2d", [8, 8, 64, 64], {"kernel_size": 2}).call("forward")
-    comparison = Comparison([Row({call: 1}, None, Times(0.005, 0.001, 0.001), ahead, ahead)], None)
-    comparison.of_a_step(recorded, preparing=2.0 - 1e-9)
-    *_, share, last = str(comparison).splitlines()
-    assert share.startswith(f"Pools and filters take 5.00 ms, {0.005 / max(0.01, recorded.host):.0%}")
+def test_the_last_line_counts_the_host(step, planning, last_line):
+    *_, share, last = str(compared(step, planning)).splitlines()
+    assert share.startswith("Pools and filters take 5.00 ms")
+    assert share.endswith(f"saves the GPU 4.00 ms, and costs the host {planning / MS:.2f} ms.")
     assert last == "The step will be {}, and the 2.0 s of compiling are {}.".format(*last_line)
+
+
+def test_with_no_profile_the_step_is_just_its_calls():
+    assert compared(None, planning=0).speed_up == pytest.approx(5)
+
+
+def test_a_profile_leaves_out_what_the_recording_cost_and_what_happens_only_once():
+    def event(name, number, start, end, where=DeviceType.CPU):
+        span = SimpleNamespace(start=start, end=end)
+        return SimpleNamespace(name=name, id=number, time_range=span, device_type=where, is_user_annotation=False)
+
+    launches = {110: "relu", 120: "relu", 400: "flagpool_mean_gather", 460: "relu", 470: "relu", 9000: "cudnn"}
+    events = [event("cudaDeviceSynchronize", 1, 0, 100), event("cudaStreamSynchronize", 2, 9010, 9020)]
+    for at, name in launches.items():
+        events += [event("cudaLaunchKernel", at, at, at + 2), event(name, at, at + 3, at + 8, DeviceType.CUDA)]
+    works = filled(from_events(events, [Sighting(330e-6, "pool")]), {"pool": Work(7e-6, 20e-6)})
+    in_microseconds = [(round(it.host * 1e6), round(it.gpu * 1e6), it.is_awaited) for it in works]
+    assert in_microseconds == [(10, 5, 0), (10, 5, 0), (7, 20, 0), (0, 5, 0), (10, 5, 0), (40, 5, 0), (0, 0, 1)]
+    assert seconds(works) == pytest.approx(82e-6)

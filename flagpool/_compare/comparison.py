@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from flagpool._compare.repeating import Times
-from flagpool._compare.step import Step
+from flagpool._compare.step import Sighting, Step, Work, filled, seconds
 from flagpool._ops.calls import Call
 from flagpool._ops.layouts import layout_name
 from flagpool._ops.operators import Options
@@ -14,12 +14,12 @@ _HEADING = "operator", "shape", "layout", "dtype", "arguments", "count", "PyTorc
 _NOISE = 0.005  # of a step
 
 
-class Change(NamedTuple):
-    saved: float = 0.0  # seconds of the GPU
-    host: float = 0.0  # that are added, mostly by planning
+class Forecast(NamedTuple):
+    """What a call takes each time that it comes. The kernels of one that is handed back are in the profile instead."""
 
-    def __add__(self, other: "Change") -> "Change":  # type: ignore[override]
-        return Change(self.saved + other.saved, self.host + other.host)
+    stock: Work
+    ahead: Work  # with flagpool, in each later step
+    if_sizes_change: Work
 
 
 class Row(NamedTuple):
@@ -28,8 +28,7 @@ class Row(NamedTuple):
     calls: dict[Call, int]  # how often each came
     handed_back: str | None
     total: Times | None = None
-    ahead: Change = Change()  # in each later step
-    if_sizes_change: Change = Change()
+    forecasts: tuple[Forecast, ...] = ()  # one for each call, once they have been timed
 
 
 class Comparison:
@@ -51,42 +50,47 @@ class Comparison:
 
     def of_a_step(self, recorded: Step | None, preparing: float) -> None:
         """With no profile, the step is taken to hold nothing but these calls."""
-        stock = (
-            recorded._replace(gpu=max(recorded.gpu + self._saved, self._stock)) if recorded else Step(self._stock, 0)
+        timed = [(row, *pair) for row in self._rows for pair in zip(row.calls, row.forecasts, strict=False)]
+        step = recorded or [each for row in self._rows for each in _alone(row)]
+        theirs, ahead, changing = (
+            filled(step, {(call, row.handed_back): getattr(forecast, case) for row, call, forecast in timed})
+            for case in Forecast._fields
         )
-        if not stock.seconds:
+        stock, ours = seconds(theirs), seconds(ahead)
+        if not stock:
             return
-
-        def after(changes: list[Change]) -> float:
-            change = sum(changes, Change())
-            return Step(stock.gpu - change.saved, stock.host + change.host).seconds
-
-        ours, changing = after([row.ahead for row in self._rows]), after([row.if_sizes_change for row in self._rows])
-        planning = sum(row.ahead.host for row in self._rows)
-        self.speed_up, gain = stock.seconds / ours, stock.seconds - ours
-        whole = f"On PyTorch the step takes the GPU {_ms(stock.gpu)} and the host {_ms(stock.host)}."
+        gpu, host = sum(work.gpu for work in theirs), sum(work.host for work in theirs)
+        saved, added = gpu - sum(work.gpu for work in ahead), sum(work.host for work in ahead) - host
+        self.speed_up, gain = stock / ours, stock - ours
+        whole = f"On PyTorch the step takes the GPU {_ms(gpu)} and the host {_ms(host)}."
         self._lines += [whole if recorded else "The profiler saw no GPU, so the step is taken to be just these calls."]
-        self._lines += [self._share(stock.seconds, sum(row.ahead.saved for row in self._rows), planning)]
-        if abs(changing - ours) > _NOISE * stock.seconds:
-            self._lines.append(f"With new sizes at each step, it would be {_changed(stock.seconds, changing)}.")
-        repaid = f"in {math.ceil(preparing / gain):,} steps" if gain > _NOISE * stock.seconds else None
-        verdict = f"The step will be {_changed(stock.seconds, ours)}, and the {preparing:.1f} s of compiling"
+        self._lines += [self._share(stock, saved, added)]
+        if abs(seconds(changing) - ours) > _NOISE * stock:
+            self._lines.append(f"With new sizes at each step, it would be {_changed(stock, seconds(changing))}.")
+        repaid = f"in {math.ceil(preparing / gain):,} steps" if gain > _NOISE * stock else None
+        verdict = f"The step will be {_changed(stock, ours)}, and the {preparing:.1f} s of compiling"
         self._lines.append(f"{verdict} {f'are repaid {repaid}' if repaid else 'are never repaid'}.")
 
-    def of_a_program(self, seconds: float, planning: float, compiling: float) -> None:
-        stock = max(seconds + self._saved - planning - compiling, self._stock)
+    def of_a_program(self, elapsed: float, planning: float, compiling: float) -> None:
+        stock = max(elapsed + self._saved - planning - compiling, self._stock)
         ours = stock - self._saved + planning
         self.speed_up = stock / ours
         self._lines.append(self._share(stock, self._saved, planning))
         self._lines.append(f"The program is {_changed(stock, ours)}, apart from {compiling:.1f} s of compiling.")
 
-    def _share(self, whole: float, saved: float, planning: float) -> str:
+    def _share(self, whole: float, saved: float, host: float) -> str:
         share = f"Pools and filters take {_ms(self._stock)}, {self._stock / whole:.0%} of the time."
-        return f"{share} flagpool saves the GPU {_ms(saved)}, and costs the host {_ms(planning)}."
+        change = f"{'costs' if host >= 0 else 'saves'} the host {_ms(abs(host))}"
+        return f"{share} flagpool saves the GPU {_ms(saved)}, and {change}."
 
 
-def _ms(seconds: float) -> str:
-    return f"{seconds * 1e3:,.2f} ms"
+def _alone(row: Row) -> Step:
+    sightings = [Sighting(0, (call, row.handed_back)) for call, count in row.calls.items() for _ in range(count)]
+    return [*sightings, Work(gpu=row.total.stock if row.total and row.handed_back else 0)]
+
+
+def _ms(time: float) -> str:
+    return f"{time * 1e3:,.2f} ms"
 
 
 def _changed(stock: float, ours: float) -> str:

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from flagpool import _environment, _internals
 from flagpool._autostart import is_set
-from flagpool._compare.comparison import Change, Comparison, Row
+from flagpool._compare.comparison import Comparison, Forecast, Row
 from flagpool._compare.repeating import Times, bytes_moved, timed
-from flagpool._compare.step import profiled
+from flagpool._compare.step import Sighting, Work, profiled
 from flagpool._ops.calls import INVALID, Call
 from flagpool._ops.operators import FAMILIES
 from flagpool._runtime.binaries import BINARIES
@@ -26,7 +26,7 @@ from flagpool._runtime.runner import RUNTIME
 from flagpool._torch.state import STATE, Selection
 from flagpool._torch.switch import Switch, enable
 
-_PYTHON_SECONDS = 50e-6  # that a call costs the host without native replay
+_PYTHON_SECONDS = 55e-6  # that a call costs the host without native replay
 _MOST_ROWS = 200  # that are timed
 _MOST_SIZES = 8  # of one row. Each of the others is scaled from the nearest of these
 
@@ -36,14 +36,15 @@ def compare(step: Callable[[], object]) -> Comparison:
 
     The switch, the random state and the report are left as they were.
     """
-    recording, recorded = Recording(), None
+    sightings: list[Sighting] = []
+    recording, recorded = Recording(sightings), None
     with _report_kept(), _random_state_kept(), enable(keep_layout=STATE.selection.keep_layout):
         try:
             recording.start()
             if recording.why_untimed or _internals.is_profiling():
                 step()
             else:
-                recorded = profiled(step)
+                recorded = profiled(step, sightings)
         finally:
             recording.stop()
     preparing, comparison = recording.seconds_compiling + recording.seconds_planning, recording.compared()
@@ -53,7 +54,9 @@ def compare(step: Callable[[], object]) -> Comparison:
 
 
 class Recording:
-    def __init__(self) -> None:
+    def __init__(self, sightings: list[Sighting] | None = None) -> None:
+        """`sightings` gets every call, in order. A whole program would make too many."""
+        self._sightings = sightings
         self.counts = Counter[tuple[Call, str | None]]()
         self.why_untimed = _environment.obstacle() or (None if torch.cuda.is_available() else "there is no GPU")
         self._weights: dict[Call, Tensor] = {}  # by kind
@@ -114,21 +117,24 @@ class Recording:
         weight = self._weights.get(kind_of(calls[0]))
         samples = {i: timed(calls[i], weight, is_ours=not row.handed_back) for i in places}
         python_seconds = _PYTHON_SECONDS if replay.obstacle() else 0
-        totals, ahead, if_sizes_change = [], Change(), Change()
+        totals, forecasts = [], []
         for i, (call, count) in enumerate(row.calls.items()):
             nearest = min(samples, key=lambda place: abs(place - i))
-            totals.append(samples[nearest].times(count * (bytes_moved(call) + 1) / (bytes_moved(calls[nearest]) + 1)))
-            kept = Change(totals[-1].stock - totals[-1].ours)
+            sample = samples[nearest]
+            times = sample.gpu.times((bytes_moved(call) + 1) / (bytes_moved(calls[nearest]) + 1))
+            stock = Work(sample.stock_host, 0 if row.handed_back else times.stock)
+            left = stock._replace(host=stock.host + python_seconds)
+            kept = left if row.handed_back else Work(sample.our_host, times.ours)
             is_planned = row.handed_back in (None, FLEETING) and RUNTIME.policy.would_plan(call, count)
-            anew = kept._replace(host=PLANNING_SECONDS) if is_planned else Change()
-            python = Change(host=count * python_seconds)
-            ahead += python + (anew if call in passing else kept)
-            if_sizes_change += python + anew
-        total = Times(*map(sum, zip(*totals, strict=True)))
-        return row._replace(total=total, ahead=ahead, if_sizes_change=if_sizes_change)
+            anew = kept._replace(host=kept.host + PLANNING_SECONDS / count) if is_planned else left
+            totals.append(times.times(count))
+            forecasts.append(Forecast(stock, anew if call in passing else kept, anew))
+        return row._replace(total=Times(*map(sum, zip(*totals, strict=True))), forecasts=tuple(forecasts))
 
     def _see(self, call: Call, handed_back: str | None, weight: Tensor | None) -> None:
-        self.counts[call._replace(outs=()), handed_back] += 1
+        self.counts[seen := (call._replace(outs=()), handed_back)] += 1
+        if self._sightings is not None:
+            self._sightings.append(Sighting(time.perf_counter(), seen))
         if weight is not None:
             self._weights[kind_of(call)] = weight.detach()
 

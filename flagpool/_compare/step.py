@@ -1,42 +1,82 @@
-"""How long a step takes the GPU and the host once it is warm, from one run of it that may be its first."""
+"""What a step asks of the host and of the GPU once it is warm, from one run of it that may be its first."""
 
-import itertools
 import statistics
-from collections.abc import Callable
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
-_LAUNCH = 10.0  # microseconds of the host for one, if the step has none but flagpool's to go by
-_STALL = 4  # times the usual gap between two launches. A longer one is a wait, or happens only the first time
+_STALL = 4  # times the usual gap between two launches. A longer one happens only the first time
 
 
-class Step(NamedTuple):
-    gpu: float  # seconds
-    host: float
-
-    @property
-    def seconds(self) -> float:
-        """The host runs ahead of the GPU, so the slower of the two sets the pace."""
-        return max(self)
+class Work(NamedTuple):
+    host: float = 0.0  # seconds, until it is launched
+    gpu: float = 0.0
+    is_awaited: bool = False
 
 
-def profiled(step: Callable[[], object]) -> Step | None:
-    """None if the profiler cannot see the GPU."""
+class Sighting(NamedTuple):
+    """Of one of flagpool's calls: just after its kernels were launched, or just before it was handed back."""
+
+    time: float  # by `perf_counter`
+    call: Hashable
+
+
+Step = list[Work | Sighting]
+
+
+def filled(step: Step, calls: Mapping[Any, Work]) -> list[Work]:
+    return [calls.get(each.call, Work()) if isinstance(each, Sighting) else each for each in step]
+
+
+def seconds(works: Iterable[Work]) -> float:
+    """From an idle GPU until it has finished. The host runs ahead, except where it waits."""
+    host = gpu = 0.0
+    for work in works:
+        host += work.host
+        gpu = max(gpu, host) + work.gpu
+        host = gpu if work.is_awaited else host
+    return gpu
+
+
+def profiled(step: Callable[[], object], sightings: Sequence[Sighting] = ()) -> Step | None:
+    """None if the profiler cannot see the GPU. `sightings` grows while the step runs."""
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        torch.cuda.synchronize()  # its end ties the two clocks together
+        start = time.perf_counter()
         step()
         torch.cuda.synchronize()
-    events = profiler.events()
-    kernels = [event for event in events if event.device_type == DeviceType.CUDA and not event.is_user_annotation]
-    is_ours = {event.id: event.name.startswith("flagpool_") for event in kernels}
-    calls = [event for event in events if event.device_type == DeviceType.CPU and event.name.startswith(("cu", "hip"))]
-    launches = sorted((event.time_range.start, is_ours[event.id]) for event in calls if event.id in is_ours)
-    # While it is recorded, each call of ours takes the long way through Python.
-    gaps = [start - before for (before, _), (start, ours) in itertools.pairwise(launches) if not ours] or [_LAUNCH]
-    longest = _STALL * statistics.median(gaps)
-    host = len(launches) * statistics.fmean(min(gap, longest) for gap in gaps)
-    busy = end = 0.0
-    for span in sorted((event.time_range for event in kernels), key=lambda span: span.start):
-        busy, end = busy + max(span.end - max(span.start, end), 0), max(span.end, end)
-    return Step(1e-6 * busy, 1e-6 * host) if kernels else None
+    return from_events(profiler.events(), [Sighting(each.time - start, each.call) for each in sightings])
+
+
+def from_events(events: Sequence[Any], sightings: Sequence[Sighting]) -> Step | None:
+    """A sighting stands for its call. What the recording itself cost, on the long way through Python, is left out."""
+    kernels = {it.id: it for it in events if it.device_type == DeviceType.CUDA and not it.is_user_annotation}
+    calls = [it for it in events if it.device_type == DeviceType.CPU and it.name.startswith(("cu", "hip"))]
+    calls = sorted((it for it in calls if it.id in kernels or it.name.endswith("Synchronize")), key=_start)
+    if not kernels or not calls:
+        return None
+    step: Step = []
+    origin, unseen = calls[0].time_range.end, list(reversed(sightings))
+    before, gpu_before = origin, 0.0
+    for call in calls[1:]:
+        start, kernel, busy = _start(call), kernels.get(call.id), 0.0
+        while unseen and origin + 1e6 * unseen[-1].time < start:
+            step.append(unseen.pop())
+            before = start
+        if kernel:  # those of several streams can overlap
+            busy = max(kernel.time_range.end - max(_start(kernel), gpu_before), 0)
+            gpu_before = max(kernel.time_range.end, gpu_before)
+        if not kernel:
+            step.append(Work(is_awaited=True))
+        elif not kernel.name.startswith("flagpool_"):
+            step.append(Work(1e-6 * (start - before), 1e-6 * busy))
+        before = start if kernel and "Memcpy" not in call.name else call.time_range.end
+    longest = _STALL * statistics.median([it.host for it in step if isinstance(it, Work) and it.host] or [0])
+    return [it._replace(host=min(it.host, longest)) if isinstance(it, Work) else it for it in step]
+
+
+def _start(event: Any) -> float:
+    return event.time_range.start

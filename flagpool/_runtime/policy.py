@@ -25,7 +25,7 @@ FLEETING = "its sizes keep changing, and it would not repay planning"
 
 # What a new size of a known class costs the host inside a program, where the CPU's caches are cold. A loop that does
 # nothing else takes less than half of it.
-PLANNING_SECONDS = 1.2e-3
+PLANNING_SECONDS = 1e-3
 
 _MOST_RECOMPUTED = 16
 

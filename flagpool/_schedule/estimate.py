@@ -181,7 +181,10 @@ def count(t: Tiling, device: Device) -> Work:
         requests=read / problem.bytes_read * problem.inputs / load.elements * load_lines * schedule.neighbours,
         loaded_lines=loads * load_lines + weight_loads * weight_lines,
         stored_lines=store_lines,
-        shared_words=words * copies * t.results * ((rounds + fetches) * conflicts + 2 * shuffled * len(problem.written)),
+        shared_words=words
+        * copies
+        * t.results
+        * ((rounds + fetches) * conflicts + 2 * shuffled * len(problem.written)),
         waits=effort.waits + t.needs_the_flag_down,
         barriers=2 * (rounds + min(shuffled, steps) + (t.lanes > 1)),
         loaded_registers=words * copies * t.cells * len(problem.read) * effort.written_reads,
