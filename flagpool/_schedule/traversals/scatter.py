@@ -66,9 +66,10 @@ class Scatter(Traversal):
         return so_far._replace(reads=reads, waits=2 * reads, windows=so_far.windows * (2 * reads + 1))
 
     def work(self, t: Tiling, counted: Work) -> Work:
-        """It stores whole sectors of zeros, and then one cell for each window."""
+        """It stores whole sectors of zeros, and then one cell for each window. Each load has an address of its own."""
         lines, sectors = 2 * counted.warp_size, counted.written_bytes / SECTOR + t.problem.inputs
-        return counted._replace(stored_lines=lines, stored_sectors=sectors, abandoned_sectors=0)
+        stores = counted._replace(stored_lines=lines, stored_sectors=sectors, abandoned_sectors=0)
+        return stores._replace(loaded_registers=2 * counted.loaded_registers)
 
     def spec(self, t: Tiling, scalars: ScalarArgs) -> ScatterSpec:
         strides = [index_stride(t, a) * (a in t.problem.pooled) for a in t.axes]
