@@ -12,9 +12,10 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmark import summary
+from benchmark.workloads import HELD_OUT_SEED
 
 ROOT = Path(__file__).parent.parent
-COMMITTED, LOG = ROOT / "benchmark/results/h100.jsonl", ROOT / "result-benchmark.log"
+RESULTS, LOG = ROOT / "benchmark/results", ROOT / "result-benchmark.log"
 
 # Beyond the noise between two machines of one kind:
 _GROUP, _CALL, _CALL_US, _PROGRAM = 1.03, 1.15, 2, 1.2
@@ -23,8 +24,7 @@ _PYTEST = sys.executable, "-m", "pytest", "-q"
 _SUITE = *_PYTEST, "-n", "auto", "--maxprocesses", "16"
 # Replay asks the driver for a kernel's parameters until it refuses, which is an error of the API.
 _SANITIZER = "compute-sanitizer", "--tool", "memcheck", "--report-api-errors", "no", "--error-exitcode", "1"
-# The committed rows have the sweep of an earlier seed.
-SETS = "listed", "field", "hard", "sweep:20261229", "sweep", "twisted", "filters", "filters:20261230"
+SETS = "listed", "field", "hard", "sweep", "twisted", "filters", f"filters:{HELD_OUT_SEED}"
 _TIMED = "benchmark", "--level", "comprehensive", "--sets", ",".join(SETS)
 STAGES = {  # a command, and its environment
     "suite": (_SUITE, {}),
@@ -35,10 +35,15 @@ STAGES = {  # a command, and its environment
 }
 
 
+def committed_for(card):
+    """`h100.jsonl` has the rows of any card with H100 in its name."""
+    return [row for path in RESULTS.glob("*.jsonl") if path.stem in card.lower().split() for row in summary.read(path)]
+
+
 def regressions(committed, rows):
     """A call is judged by its time over the floor, and a program by its speed-up over stock."""
-    if (cards := {row["card"] for row in committed + rows if "card" in row}) and len(cards) > 1:
-        yield f"the rows are of different cards: {', '.join(sorted(cards))}"
+    if not committed:
+        yield f"no rows are committed for an {rows[0]['card']}"
     found, groups = {_name(row): row for row in rows}, {}
     for before in (row for row in committed if "floor" in row or "speed-up" in row):
         if (row := found.get(name := _name(before))) is None:
@@ -74,7 +79,8 @@ def main():
         if subprocess.run(command, cwd=ROOT, env=os.environ | environment).returncode:
             faults.append(f"{stage} failed")
     if "benchmark" in stages and LOG.exists():
-        faults += regressions(summary.read(COMMITTED), summary.read(LOG))
+        rows = summary.read(LOG)
+        faults += regressions(committed_for(rows[0]["card"]), rows)
     sys.exit("\n".join(faults) or None)
 
 

@@ -34,6 +34,8 @@ from flagpool._schedule.device import Device
 from flagpool._schedule.plan import Plan, assembled
 from flagpool._schedule.traversals import factor
 
+# The candidates that get timed have few long loops, so a free fit would make those cheaper than any GPU can.
+_LEAST_PRICES = {"start": 200, "wait": 140, "serial": 0.9, "products": 1.05}
 _EMPTY_LAUNCH = Work(programs=1, warps=1, warp_size=32, written_bytes=0, stored_sectors=0)
 
 
@@ -226,6 +228,8 @@ def fitted(rows):
     restored = (_restored(row, workloads.named(row["workload"])) for row in rows)
     calls = [(device, timings) for _, device, timings in restored if timings]
     start = numpy.log([*estimate.PRICES.instructions, *estimate.PRICES[1:]])
+    names = *estimate.Instructions._fields, *estimate.Prices._fields[1:]
+    bounds = numpy.log([0.999 * _LEAST_PRICES.get(name, 1e-6) for name in names]), numpy.inf
 
     def prices(logarithms):
         values, count = [float(f"{value:.9g}") for value in numpy.exp(logarithms)], len(estimate.Instructions._fields)
@@ -240,10 +244,11 @@ def fitted(rows):
             weights = numpy.exp(-losses / 2)  # a candidate far from the best matters less
             found.append(weights * (errors - 0.75 * numpy.average(errors, weights=weights)))
             chances = numpy.exp((estimates.min() - estimates) / 0.04)  # of being chosen, made smooth
-            found.append([3 * numpy.average(losses, weights=chances)])
+            regret = numpy.average(losses, weights=chances)
+            found.append([3 * regret, 4 * max(regret - 0.25, 0)])
         return numpy.concatenate(found)
 
-    return prices(least_squares(residuals, start, loss="soft_l1", f_scale=0.3, diff_step=1e-4, max_nfev=20).x)
+    return prices(least_squares(residuals, start, bounds=bounds, loss="soft_l1", f_scale=0.3, max_nfev=20).x)
 
 
 def main():

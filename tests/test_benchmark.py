@@ -1,5 +1,6 @@
 """The parts of the benchmark that need no GPU."""
 
+import pytest
 import torch
 
 from benchmark import gate, measure, summary, tune, workloads
@@ -23,7 +24,7 @@ def test_the_tuners_candidates_may_differ_by_one_rounding_and_no_more():
 
 
 def test_the_gate_fails_on_each_kind_of_regression():
-    rows = summary.read(gate.COMMITTED)
+    rows = gate.committed_for("NVIDIA H100 80GB HBM3")
     call = max((row for row in rows if "floor" in row), key=lambda row: row["flagpool"])
     step = next(row for row in rows if row.get("table") == "steps")
 
@@ -36,16 +37,17 @@ def test_the_gate_fails_on_each_kind_of_regression():
         changed([row for row in rows if row.get("group") == call["group"]], "flagpool", 1.05),
         changed([step], "speed-up", 0.8),
         [row for row in rows if row is not call],
-        [*rows, {"card": "another"}],
     ):
         assert list(gate.regressions(rows, worse))
+    assert list(gate.regressions(gate.committed_for("NVIDIA A100"), rows))
 
 
-def test_the_gate_draws_the_random_calls_of_the_committed_rows():
+@pytest.mark.parametrize("card", ["H100"])
+def test_the_gate_times_the_calls_of_the_committed_rows(card):
     timed = {(each.name, way): each for each in workloads.load(sets=gate.SETS) for way in each.directions}
-    drawn = [row for row in summary.read(gate.COMMITTED) if row.get("set") == "sweep"]
-    assert drawn
-    for row in drawn:
+    calls = [row for row in gate.committed_for(card) if "floor" in row and row["group"] not in summary.SIDE_GROUPS]
+    assert calls
+    for row in calls:
         assert timed[row["workload"], row["direction"]].bytes_moved() == row["bytes"]
 
 

@@ -56,7 +56,7 @@ class Work(NamedTuple):
     cached_bytes: float = 0  # the scratch among them that fits in L2
     split_bytes: float = 0  # read or written, whose line another program finishes much later
     refetched_sectors: float = 0  # those that another program has read too, for other channels
-    requests: float = 0  # to L2, one for each line that a load of channels touches
+    requests: float = 0  # to L2, one for each line that a load of channels, or of lone sectors, touches
     # Of one warp:
     loaded_lines: float = 0  # looked up in L1
     stored_lines: float = 0

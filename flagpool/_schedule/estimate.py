@@ -164,6 +164,9 @@ def count(t: Tiling, device: Device) -> Work:
     places = copies / (vector if schedule.neighbours else schedule.planes)
     is_tiled = schedule.neighbours and schedule.plane_axis != t.last and t.block_counts[schedule.plane_axis] > 1
     others, later = traffic.rereads(t)
+    # Where threads lie a line or more apart, each sector that they fetch is a request of its own.
+    lone_sectors = read / SECTOR * (1 + others) if others and load_lines >= warp * len(problem.read) else 0
+    channel_lines = read / problem.bytes_read * problem.inputs / load.elements * load_lines * schedule.neighbours
     partial = max(sectors - written / SECTOR, 0)
     work = Work(
         t.programs,
@@ -178,7 +181,7 @@ def count(t: Tiling, device: Device) -> Work:
         cached_bytes=min(scratch, read),
         split_bytes=(read + written * (not transposes)) * (is_tiled and schedule.planes * problem.itemsize(SRC) < LINE),
         refetched_sectors=read / SECTOR * others,
-        requests=read / problem.bytes_read * problem.inputs / load.elements * load_lines * schedule.neighbours,
+        requests=channel_lines + lone_sectors,
         loaded_lines=loads * load_lines + weight_loads * weight_lines,
         stored_lines=store_lines,
         shared_words=words

@@ -170,9 +170,21 @@ def test_a_sliding_window_costs_far_less_than_its_cells(op, size, layout):
 
 
 @pytest.mark.parametrize("name", ["s3d-inception-max", "s3d-inception-max+cl", "large-k3s1+cl", "hard-56"])
-def test_the_search_finds_a_walk_that_only_a_smaller_block_has_room_for(name):
+@pytest.mark.parametrize("device", [H100, H100._replace(gigabytes_per_second=4800)], ids=["H100", "faster memory"])
+def test_the_search_finds_a_walk_that_only_a_smaller_block_has_room_for(name, device):
     for problem in problems_of(workloads.named(name)):
-        assert choose.choose(problem, H100).seconds < 1.05 * choose.candidates(problem, H100)[0].seconds
+        assert choose.choose(problem, device).seconds < 1.05 * choose.candidates(problem, device)[0].seconds
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "side", "order"),
+    [("avg_pool2d", [64, 2, 256, 256], 2, [0, 2, 3, 1]), ("max_pool3d", [32, 48, 45, 28, 28], 8, [0, 2, 4, 1, 3])],
+)
+def test_a_permuted_input_is_read_along_its_memory(op, shape, side, order):
+    """Threads along the result's rows would each use a few bytes of a sector, and take up to four times as long."""
+    workload = workloads.Workload(op, shape, {"kernel_size": side}, {"permute": order})
+    first = choose.choose(next(iter(problems_of(workload))), H100).passes[0]
+    assert first.schedule.neighbours or first.problem.axes[-1].strides.src == 1
 
 
 SLIDING = Workload("max_pool2d", (1, 2, 9, 12), {"kernel_size": 3, "stride": 1, "padding": 1})
