@@ -127,11 +127,19 @@ def test_with_no_profile_the_step_is_just_its_calls():
     assert compared(None, planning=0).speed_up == pytest.approx(5)
 
 
-def test_a_profile_leaves_out_what_the_recording_cost_and_what_happens_only_once():
-    def event(name, number, start, end, where=DeviceType.CPU):
-        span = SimpleNamespace(start=start, end=end)
-        return SimpleNamespace(name=name, id=number, time_range=span, device_type=where, is_user_annotation=False)
+def event(name, number, start, end, where=DeviceType.CPU):
+    span = SimpleNamespace(start=start, end=end)
+    return SimpleNamespace(name=name, id=number, time_range=span, device_type=where, is_user_annotation=False)
 
+
+def test_a_graph_counts_with_all_its_kernels():
+    kernels = [("relu", 20, 50), ("relu", 40, 60), ("flagpool_mean_gather", 70, 80)]
+    events = [event("cudaDeviceSynchronize", 1, 0, 5), event("cudaGraphLaunch", 2, 10, 15)]
+    (work,) = from_events(events + [event(name, 2, *span, DeviceType.CUDA) for name, *span in kernels], [])
+    assert work.gpu == pytest.approx(50e-6)
+
+
+def test_a_profile_leaves_out_what_the_recording_cost_and_what_happens_only_once():
     launches = {110: "relu", 120: "relu", 400: "flagpool_mean_gather", 460: "relu", 470: "relu", 9000: "cudnn"}
     events = [event("cudaDeviceSynchronize", 1, 0, 100), event("cudaStreamSynchronize", 2, 9010, 9020)]
     for at, name in launches.items():

@@ -53,29 +53,35 @@ def profiled(step: Callable[[], object], sightings: Sequence[Sighting] = ()) -> 
 
 def from_events(events: Sequence[Any], sightings: Sequence[Sighting]) -> Step | None:
     """A sighting stands for its call. What the recording itself cost, on the long way through Python, is left out."""
-    kernels = {it.id: it for it in events if it.device_type == DeviceType.CUDA and not it.is_user_annotation}
+    kernels = [it for it in events if it.device_type == DeviceType.CUDA and not it.is_user_annotation]
+    busy, ours = _busy(kernels), {it.id for it in kernels if it.name.startswith("flagpool_")}
     calls = [it for it in events if it.device_type == DeviceType.CPU and it.name.startswith(("cu", "hip"))]
-    calls = sorted((it for it in calls if it.id in kernels or it.name.endswith("Synchronize")), key=_start)
+    calls = sorted((it for it in calls if it.id in busy or it.name.endswith("Synchronize")), key=_start)
     if not kernels or not calls:
         return None
     step: Step = []
-    origin, unseen = calls[0].time_range.end, list(reversed(sightings))
-    before, gpu_before = origin, 0.0
+    origin = before = calls[0].time_range.end
+    unseen = list(reversed(sightings))
     for call in calls[1:]:
-        start, kernel, busy = _start(call), kernels.get(call.id), 0.0
-        while unseen and origin + 1e6 * unseen[-1].time < start:
+        while unseen and origin + 1e6 * unseen[-1].time < _start(call):
             step.append(unseen.pop())
-            before = start
-        if kernel:  # those of several streams can overlap
-            busy = max(kernel.time_range.end - max(_start(kernel), gpu_before), 0)
-            gpu_before = max(kernel.time_range.end, gpu_before)
-        if not kernel:
+            before = _start(call)
+        if call.id not in busy:
             step.append(Work(is_awaited=True))
-        elif not kernel.name.startswith("flagpool_"):
-            step.append(Work(1e-6 * (start - before), 1e-6 * busy))
-        before = start if kernel and "Memcpy" not in call.name else call.time_range.end
+        elif call.id not in ours or "Graph" in call.name:  # the calls in a graph are not sighted again
+            step.append(Work(1e-6 * (_start(call) - before), 1e-6 * busy[call.id]))
+        before = _start(call) if call.id in busy and "Memcpy" not in call.name else call.time_range.end
     longest = _STALL * statistics.median([it.host for it in step if isinstance(it, Work) and it.host] or [0])
     return [it._replace(host=min(it.host, longest)) if isinstance(it, Work) else it for it in step]
+
+
+def _busy(kernels: Sequence[Any]) -> dict[int, float]:
+    """The GPU's microseconds by launch. That of a graph has many kernels, and those of two streams can overlap."""
+    busy, end = dict[int, float](), 0.0
+    for kernel in sorted(kernels, key=_start):
+        busy[kernel.id] = busy.get(kernel.id, 0) + max(kernel.time_range.end - max(_start(kernel), end), 0)
+        end = max(kernel.time_range.end, end)
+    return busy
 
 
 def _start(event: Any) -> float:
