@@ -59,6 +59,7 @@ class Work(NamedTuple):
     requests: float = 0  # to L2, one for each line that a load of channels, or of lone sectors, touches
     # Of one warp:
     loaded_lines: float = 0  # looked up in L1
+    bank_turns: float = 0  # that those loads take
     stored_lines: float = 0
     shared_words: float = 0
     waits: float = 0  # for memory, one after the other

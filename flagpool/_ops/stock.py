@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from flagpool._lowering.schedule import GATHER
+from flagpool._lowering.tiling import Tiling
 from flagpool._ops.calls import Call
 from flagpool._ops.layouts import innermost_channels
 from flagpool._ops.operators import Form
@@ -90,6 +92,9 @@ def is_clearly_slower(call: Call, problem: Problem, made: Plan, device: Device) 
     """Than that plan, whatever the weights are."""
     by_factors = made.passes[0].strategy == "factor"
     ours = factor.seconds_unfactored(made.passes, device) if by_factors else made.seconds
+    _, gathered, schedule = made.passes[-1]
+    direct = estimate.count(Tiling(gathered, schedule._replace(traversal=GATHER)), device)
+    ours = max(ours, estimate.seconds_in_the_banks(direct, device))
     return _is_clearly_over(_least_for_a_filter(call, problem, device), ours - estimate.least_seconds(0, 0, device))
 
 

@@ -51,6 +51,7 @@ class Prices(NamedTuple):
 
 _PREDICATED = 0.15  # of a skip, for a product whose cell may lie outside the source
 _ISSUE = 0.14  # nanoseconds for a warp's instruction: four a cycle
+_BANK_TURN = 0.55  # nanoseconds: a cycle
 PRICES = Prices(
     Instructions(
         windows=43,
@@ -125,6 +126,11 @@ def seconds(work: Work, device: Device, prices: Prices = PRICES) -> float:
     return 1e-9 * (p.launch + sum([time**power for time in times]) ** (1 / power) + p.tail * lifetime)
 
 
+def seconds_in_the_banks(work: Work, device: Device) -> float:
+    """A launch takes at least this. It is kept out of `seconds`, where it makes as many choices worse as better."""
+    return 1e-9 * ceil_div(work.programs, device.multiprocessors) * work.warps * work.bank_turns * _BANK_TURN
+
+
 def least_seconds(read: float, written: float, device: Device) -> float:
     """About the least that a launch takes which reads so many bytes of scratch, and writes so many."""
     moved = PRICES.read_byte * (read - PRICES.cached_share * min(read, device.l2_bytes)) + PRICES.written_byte * written
@@ -183,6 +189,7 @@ def count(t: Tiling, device: Device) -> Work:
         refetched_sectors=read / SECTOR * others,
         requests=channel_lines + lone_sectors,
         loaded_lines=loads * load_lines + weight_loads * weight_lines,
+        bank_turns=loads * load.turns(t, SRC),
         stored_lines=store_lines,
         shared_words=words
         * copies

@@ -36,6 +36,12 @@ class Access(NamedTuple):
             total += runs * (1 + max(run - min(aligned, granule), 0) / granule)
         return total
 
+    def turns(self, t: Tiling, role: int) -> float:
+        """That it takes in the banks of L1, where threads a power of two apart meet. A line spans all the banks."""
+        a, cells, threads = self.spread[0] if self.spread else (0, 0, 1)
+        apart = t.problem.stride(role, t.problem.axes[a]) * t.problem.itemsize(role) * cells
+        return threads * math.gcd(int(apart), LINE) / LINE if apart and apart % 1 == 0 else 1
+
 
 def spread(t: Tiling, threads: float, vector: float, loads: bool) -> list[tuple[int, float, float]]:
     """Of so many neighbouring threads. If each has a `vector` of channels, they lie along those first."""

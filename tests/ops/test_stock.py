@@ -28,6 +28,7 @@ def test_of_the_listed_filters_only_layers_in_channels_last_are_left(direction):
     [
         pytest.param(filters.Filter((1, 3, 32, 32), (3, 3), (1, 1)), id="tiny"),
         pytest.param(filters.Filter((16, 1, 160_000), (1024,), (0,), 256, multiplier=1026), id="a Fourier transform"),
+        pytest.param(filters.Filter((8, 19, 44_100), (255,), (254,), 4, 2), id="threads that meet in L1's banks"),
         pytest.param(filters.Filter((64, 1, 224, 224), (7, 7), (3, 3), 2, multiplier=64), id="a stem for grey images"),
     ],
 )
