@@ -24,7 +24,7 @@ def test_the_tuners_candidates_may_differ_by_one_rounding_and_no_more():
 
 
 def test_the_gate_fails_on_each_kind_of_regression():
-    rows = gate.committed_for("NVIDIA H100 80GB HBM3")
+    rows = gate.committed_for("NVIDIA H200")
     call = max((row for row in rows if "floor" in row), key=lambda row: row["flagpool"])
     step = next(row for row in rows if row.get("table") == "steps")
 
@@ -42,7 +42,7 @@ def test_the_gate_fails_on_each_kind_of_regression():
     assert list(gate.regressions(gate.committed_for("NVIDIA A100"), rows))
 
 
-@pytest.mark.parametrize("card", ["H100"])
+@pytest.mark.parametrize("card", ["NVIDIA H100 80GB HBM3", "NVIDIA H200"])
 def test_the_gate_times_the_calls_of_the_committed_rows(card):
     timed = {(each.name, way): each for each in workloads.load(sets=gate.SETS) for way in each.directions}
     calls = [row for row in gate.committed_for(card) if "floor" in row and row["group"] not in summary.SIDE_GROUPS]
@@ -52,10 +52,8 @@ def test_the_gate_times_the_calls_of_the_committed_rows(card):
 
 
 def test_the_manual_quotes_the_stored_rows():
-    stored = ROOT / "benchmark/results/h100.jsonl"
     manual = " ".join((ROOT / "docs/performance.md").read_text().split())
-    sections = summary.sections(summary.read(stored))
-    for title in ("overview", "steps", "changing shapes"):
-        for line in sections[title]:
+    for title, card in {"overview": "H100", "steps": "H200", "changing shapes": "H200"}.items():
+        for line in summary.sections(gate.committed_for(card))[title]:
             assert "| {} | {} | {} | {} |".format(*line.values()) in manual
     assert len([word for word in manual.split() if any(map(str.isalnum, word))]) <= 1200

@@ -24,7 +24,7 @@ def test_explain_shows_the_problem_the_passes_the_buffers_and_the_losers(capsys)
 
 @pytest.mark.sampled
 def test_stored_timings_score_the_chooser_with_no_gpu():
-    rows = tune.read(Path(workloads.__file__).with_name("results") / "candidates.jsonl.gz")[::10]
+    rows = tune.read(Path(workloads.__file__).with_name("results") / "regret.jsonl.gz")[::3]
     regrets = [each.regret for each in tune.scored(rows)]
     assert len(regrets) >= 0.9 * len(rows)
     assert 1 <= sum(regrets) / len(regrets) < 1.1
