@@ -38,7 +38,9 @@ def _searched(problem: Problem, device: Device) -> Candidate:
     for name, strategy in series.PASSES.items():
         if least + estimate.least_seconds(0, 0, device) < best.seconds and strategy.applies(problem, device):
             best = series.best_of(name, problem, device, best)
-    return from_the_menu if from_the_menu.seconds < best.seconds + _WORTH_A_KERNEL else best
+    # The passes of a small call differ from one size to the next, so each must pay for its own compile.
+    kernels = len(best.passes) if least < _WORTH_A_KERNEL else 1
+    return from_the_menu if from_the_menu.seconds < best.seconds + kernels * _WORTH_A_KERNEL else best
 
 
 def candidates(problem: Problem, device: Device) -> list[Candidate]:

@@ -48,7 +48,7 @@ def single_volumes():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.parametrize("shapes", [workloads.scan_shapes, small_clips, single_volumes])
+@pytest.mark.parametrize("shapes", [single_volumes, workloads.scan_shapes, small_clips])
 @pytest.mark.sampled(6)
 def test_200_input_sizes_need_at_most_40_kernels(shapes, dtype):
     calls = (
