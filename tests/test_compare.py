@@ -92,7 +92,7 @@ POOL = Sighting(0, (CALL, None))
 def compared(step, planning):
     """The pool takes the GPU 5 ms on stock, and 1 ms on flagpool."""
     forecast = Forecast(Work(0, 5 * MS), *[Work(planning, MS)] * 2)
-    comparison = Comparison([Row({CALL: 1}, None, Times(5 * MS, MS, MS), (forecast,))], None)
+    comparison = Comparison([Row({CALL: 1}, None, Times(5 * MS, MS, MS), {CALL: forecast})], None)
     comparison.of_a_step(step, preparing=2.0 - 1e-9)
     return comparison
 
@@ -118,7 +118,8 @@ def compared(step, planning):
 )
 def test_the_last_line_counts_the_host(step, planning, last_line):
     *_, share, last = str(compared(step, planning)).splitlines()
-    assert share.startswith("Pools and filters take 5.00 ms")
+    on_stock = max(10 * MS, sum(work.host for work in step if work != POOL) + MS)
+    assert share.startswith(f"Pools and filters take 5.00 ms, {5 * MS / on_stock:.0%}")
     assert share.endswith(f"saves the GPU 4.00 ms, and costs the host {planning / MS:.2f} ms.")
     assert last == "The step will be {}, and the 2.0 s of compiling are {}.".format(*last_line)
 

@@ -28,7 +28,7 @@ class Row(NamedTuple):
     calls: dict[Call, int]  # how often each came
     handed_back: str | None
     total: Times | None = None
-    forecasts: tuple[Forecast, ...] = ()  # one for each call, once they have been timed
+    forecasts: dict[Call, Forecast] | None = None  # once they have been timed
 
 
 class Comparison:
@@ -50,12 +50,11 @@ class Comparison:
 
     def of_a_step(self, recorded: Step | None, preparing: float) -> None:
         """With no profile, the step is taken to hold nothing but these calls."""
-        timed = [(row, *pair) for row in self._rows for pair in zip(row.calls, row.forecasts, strict=False)]
+        timed = {(call, row.handed_back): it for row in self._rows for call, it in (row.forecasts or {}).items()}
         step = recorded or [each for row in self._rows for each in _alone(row)]
-        theirs, ahead, changing = (
-            filled(step, {(call, row.handed_back): getattr(forecast, case) for row, call, forecast in timed})
-            for case in Forecast._fields
-        )
+        theirs = filled(step, {seen: it.stock for seen, it in timed.items()})
+        ahead = filled(step, {seen: it.ahead for seen, it in timed.items()})
+        changing = seconds(filled(step, {seen: it.if_sizes_change for seen, it in timed.items()}))
         stock, ours = seconds(theirs), seconds(ahead)
         if not stock:
             return
@@ -65,8 +64,8 @@ class Comparison:
         whole = f"On PyTorch the step takes the GPU {_ms(gpu)} and the host {_ms(host)}."
         self._lines += [whole if recorded else "The profiler saw no GPU, so the step is taken to be just these calls."]
         self._lines += [self._share(stock, saved, added)]
-        if abs(seconds(changing) - ours) > _NOISE * stock:
-            self._lines.append(f"With new sizes at each step, it would be {_changed(stock, seconds(changing))}.")
+        if abs(changing - ours) > _NOISE * stock:
+            self._lines.append(f"With new sizes at each step, it would be {_changed(stock, changing)}.")
         repaid = f"in {math.ceil(preparing / gain):,} steps" if gain > _NOISE * stock else None
         verdict = f"The step will be {_changed(stock, ours)}, and the {preparing:.1f} s of compiling"
         self._lines.append(f"{verdict} {f'are repaid {repaid}' if repaid else 'are never repaid'}.")

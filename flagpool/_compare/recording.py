@@ -117,7 +117,7 @@ class Recording:
         weight = self._weights.get(kind_of(calls[0]))
         samples = {i: timed(calls[i], weight, is_ours=not row.handed_back) for i in places}
         python_seconds = _PYTHON_SECONDS if replay.obstacle() else 0
-        totals, forecasts = [], []
+        totals, forecasts = [], {}
         for i, (call, count) in enumerate(row.calls.items()):
             nearest = min(samples, key=lambda place: abs(place - i))
             sample = samples[nearest]
@@ -128,8 +128,8 @@ class Recording:
             is_planned = row.handed_back in (None, FLEETING) and RUNTIME.policy.would_plan(call, count)
             anew = kept._replace(host=kept.host + PLANNING_SECONDS / count) if is_planned else left
             totals.append(times.times(count))
-            forecasts.append(Forecast(stock, anew if call in passing else kept, anew))
-        return row._replace(total=Times(*map(sum, zip(*totals, strict=True))), forecasts=tuple(forecasts))
+            forecasts[call] = Forecast(stock, ahead=anew if call in passing else kept, if_sizes_change=anew)
+        return row._replace(total=Times(*map(sum, zip(*totals, strict=True))), forecasts=forecasts)
 
     def _see(self, call: Call, handed_back: str | None, weight: Tensor | None) -> None:
         self.counts[seen := (call._replace(outs=()), handed_back)] += 1

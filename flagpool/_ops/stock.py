@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from flagpool._lowering.schedule import GATHER
 from flagpool._lowering.tiling import Tiling
 from flagpool._ops.calls import Call
 from flagpool._ops.layouts import innermost_channels
@@ -92,8 +91,7 @@ def is_clearly_slower(call: Call, problem: Problem, made: Plan, device: Device) 
     """Than that plan, whatever the weights are."""
     by_factors = made.passes[0].strategy == "factor"
     ours = factor.seconds_unfactored(made.passes, device) if by_factors else made.seconds
-    _, gathered, schedule = made.passes[-1]
-    direct = estimate.count(Tiling(gathered, schedule._replace(traversal=GATHER)), device)
+    direct = estimate.count(Tiling(*factor.direct_gather(made.passes)), device)
     ours = max(ours, estimate.seconds_in_the_banks(direct, device))
     return _is_clearly_over(_least_for_a_filter(call, problem, device), ours - estimate.least_seconds(0, 0, device))
 

@@ -166,7 +166,7 @@ def count(t: Tiling, device: Device) -> Work:
     sectors = problem.outputs / store.elements * store.granules(t, problem.written, SECTOR)
     ragged = sum([any(n * problem.itemsize(role) % SECTOR for n in (filled, alignment)) for role in problem.written])
     scratch = sum([min(problem.nbytes(r), device.l2_bytes / 2) for r in problem.read if problem.operand(r).scratch])
-    words = max(problem.itemsize(SRC) / 4, 1)  # the registers that a value takes
+    words = _words(t)
     places = copies / (vector if schedule.neighbours else schedule.planes)
     is_tiled = schedule.neighbours and schedule.plane_axis != t.last and t.block_counts[schedule.plane_axis] > 1
     others, later = traffic.rereads(t)
@@ -204,13 +204,17 @@ def count(t: Tiling, device: Device) -> Work:
     return schedule.traversal.work(t, work)
 
 
+def _words(t: Tiling) -> float:
+    """The registers that a value takes."""
+    return max(t.problem.itemsize(SRC) / 4, 1)
+
+
 def _weights(t: Tiling, copies: float, load: Access) -> tuple[float, float]:
     """How many a thread holds, and the lines that a warp's load of one touches."""
     if not t.weights:
         return 0, 0
-    a = t.schedule.plane_axis
-    filters = Access(1, [along for along in load.spread if along[0] not in t.problem.pooled])
-    differ = a >= 0 and t.problem.axes[a].strides.weights
+    filters = Access(1, [(a, cells, threads) for a, cells, threads in load.spread if a not in t.problem.pooled])
+    differ = t.schedule.plane_axis >= 0 and t.problem.axes[t.schedule.plane_axis].strides.weights
     return t.weights * (copies if differ else 1), filters.granules(t, (WEIGHTS,), LINE)
 
 
@@ -232,7 +236,7 @@ def _instructions(
     ranked = 4 * copies * t.results * effort.stores * (not t.shares_in_order)
     looped = sum([f.span > 0 for f in t.footprints])
     counted = [t.footprints[a] for a in t.axes if problem.axes[a].counts]
-    words = max(problem.itemsize(SRC) / 4, 1)
+    words = _words(t)
     counts = sum([len(f.cells if reduction.weighs else f.windows) for f in counted])
     return Instructions(
         windows=places * effort.windows,

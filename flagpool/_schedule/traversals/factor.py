@@ -60,11 +60,16 @@ def around(problem: Problem, passes: Candidate, direct: Candidate, device: Devic
     return Candidate(seconds, "by_factors", every, refit)
 
 
+def direct_gather(passes: tuple[Pass, ...]) -> tuple[Problem, Schedule]:
+    """What multiplies every tap, in a filter's plan with factors or without."""
+    return passes[-1].problem, passes[-1].schedule._replace(traversal=GATHER)
+
+
 def seconds_unfactored(passes: tuple[Pass, ...], device: Device) -> float:
     """For weights that turn out not to factor. Every program of the passes still starts, and looks at the flag."""
-    _, *idle, (_, problem, schedule) = passes
+    idle = passes[1:-1]
     programs = sum(Tiling(each.problem, each.schedule).programs for each in idle) / device.multiprocessors
-    direct = single.seconds(device, (problem, schedule._replace(traversal=GATHER)))
+    direct = single.seconds(device, direct_gather(passes))
     return direct + (1 + len(idle)) * IDLE_SECONDS + programs * _PROGRAM_SECONDS
 
 
