@@ -37,6 +37,7 @@ def features(each):
         "counts": any(axis.counts for axis in problem.axes),
         "found taps": any(f.taps and not f.step for f in t.footprints),
         "chunks": any(f.taps and f.span and len(f.windows) > 1 for f in t.footprints),
+        "gaps": any(f.span and w.gap > 1 < w.scale for f, w in zip(t.footprints, t.windows, strict=True)),
         "disorder": not problem.in_order,
         "rotation": problem.rotation,
         "handed-on winners": all(problem.operands[2:4]),

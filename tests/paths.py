@@ -67,6 +67,9 @@ CASES = {
     "max of large windows": case(
         "max_pool2d", (1, 2, 16, 16), {"kernel_size": 8}, "lanes, scatter", forms=("offsets", "values")
     ),
+    "max with strides and dilation": case(
+        "max_pool2d", (1, 2, 23, 26), {"kernel_size": 4, "stride": (4, 2), "dilation": (6, 3)}, "loop, gaps", forms=ALL
+    ),
     "max of channels, walked": case("max_pool2d", (1, 8, 9, 7), window(3, 2, padding=0), "walk", CL, "float32"),
     "max of channels": case("max_pool2d", (1, 8, 7, 7), window(3, 2), "channels", CL),
     "max transposed": case("adaptive_max_pool3d", (1, 8, 2, 6, 6), {"output_size": 2}, "transposition", CL),
@@ -119,7 +122,7 @@ EVERY_FEATURE = {
     *((reduction, name) for reduction in ("mean", "max") for name in ("lanes", "transposition", "packed stores")),
     *(("max", name) for name in ("disorder", "handed-on winners", "padded stack")),
     *(("max_grad", name) for name in ("pairs", "walk", "padded stack")),
-    *(("max_grad", name) for name in ("scatter", "redo", "handed-on winners", "rotation", "looped blocks")),
+    *(("max_grad", name) for name in ("scatter", "redo", "handed-on winners", "rotation", "looped blocks", "gaps")),
     *(("mean", name) for name in ("counts", "spread")),
     ("max_grad", "fill"),
 }
@@ -186,6 +189,8 @@ def compile_all(name, step=1):
         assert not ptx or kernel.spec.traversal.name in ("fill", "factor") or "pmevent" in ptx, (
             "ptxas would take the loads one by one"
         )
+        assert ("griddepcontrol.wait" in ptx) == (kernel.spec.starts_early and name == "sm_90")
+        assert getattr(compiled.metadata, "launch_pdl", False) == ("griddepcontrol.wait" in ptx)
         if kernel.spec.sharing.axis >= 0 and kernel.spec.reduction.name == "mean" and not kernel.spec.tile.transposes:
             assert ptx.count("bar.sync") <= 2 * len(kernel.spec.sharing.rounds), (
                 "an exchange takes one trip through shared memory"

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from flagpool._kernels.ptx import wait_for_the_launch_before
+
 
 class Tensors(NamedTuple):
     """By role."""
@@ -32,6 +34,8 @@ def kernel(
 ) -> None:
     used = scalars[: SPEC.scalars]  # each would lengthen the compile of every function that it is passed to
     tensors = Tensors(src, dst, src_winners, dst_winners, weights, bias, flag)
+    if SPEC.starts_early and SPEC.ptx:
+        wait_for_the_launch_before()
     if SPEC.flag.words == 0:
         SPEC.way.program(tensors, used, SPEC)
     else:

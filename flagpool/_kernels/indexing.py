@@ -69,19 +69,29 @@ def divide(dividend: tl.tensor, divisor: tl.tuple) -> tl.tuple:
 
 
 @device_function
-def window(
-    position: tl.tensor, scalars: tl.tuple, REFS: tl.constexpr, DILATION: tl.constexpr, WIDE: tl.constexpr
-) -> tl.tuple:
-    """The first cell of a window that is inside the source, and where the window or the source ends."""
+def window(position: tl.tensor, scalars: tl.tuple, REFS: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
+    """Where a window starts and stops inside the source."""
     windows = windows_of(scalars, REFS, WIDE)
     start, stop = position * windows.step + windows.first, position * windows.step + windows.last
-    if DILATION > 1:
-        start += (tl.maximum(-start, 0) + DILATION - 1) // DILATION * DILATION
     start, stop = tl.maximum(start, 0), tl.maximum(stop, 0)
     if REFS.indices[4] >= 0 or REFS.factors[4] > 1:  # a scale of 1 would fold away too, but only late and slowly
         start, _ = divide(start, windows.scale)
         stop, _ = divide(stop, windows.scale)
     return start, tl.minimum(stop, windows.source)
+
+
+@device_function
+def _next_tap(
+    cell: tl.tensor, position: tl.tensor, scalars: tl.tuple, A: tl.constexpr, SPEC: tl.constexpr
+) -> tl.tensor:
+    """The first cell from this one on that a dilated window does not skip.
+
+    It takes one remainder, and of a number that may be large. LLVM would pack a second, as it does all small numbers.
+    """
+    AXIS: tl.constexpr = SPEC.axes[A]
+    windows = windows_of(scalars, static(AXIS.windows), SPEC.wide)
+    past = (cell + 1) * windows.scale[0] - 1 - position * windows.step - windows.first
+    return cell + past // (AXIS.dilation // AXIS.gap) * AXIS.phase % AXIS.gap
 
 
 @device_function
@@ -132,8 +142,10 @@ def bounds(positions: tl.tuple, lane: tl.tensor, scalars: tl.tuple, SPEC: tl.con
             limit = number(scalars, static(SPEC.axes[a].windows), SPEC.wide)
         else:
             last = positions[a] + (SPEC.axes[a].block - 1)
-            origin, _ = window(positions[a], scalars, static(SPEC.axes[a].windows), SPEC.axes[a].dilation, SPEC.wide)
-            _, limit = window(last, scalars, static(SPEC.axes[a].windows), SPEC.axes[a].dilation, SPEC.wide)
+            origin, _ = window(positions[a], scalars, static(SPEC.axes[a].windows), SPEC.wide)
+            _, limit = window(last, scalars, static(SPEC.axes[a].windows), SPEC.wide)
+            if SPEC.axes[a].gap > 1:
+                origin = _next_tap(origin, positions[a], scalars, a, SPEC)
             if a == len(positions) - 1 and SPEC.memory.vector > 1:
                 # The division is exact. It lets the compiler see that the vector is aligned.
                 origin = (origin // SPEC.memory.vector + lane % SPEC.axes[a].lanes) * SPEC.memory.vector

@@ -3,19 +3,15 @@
 import triton.language as tl
 
 from flagpool._kernels.entry import Tensors
-from flagpool._kernels.indexing import device_function, every, fetch, locate, masks, number, spread_over, static
-from flagpool._kernels.ptx import fence, into_the_cache, opaque, product
+from flagpool._kernels.indexing import device_function, every, fetch, locate, masks, number, static
+from flagpool._kernels.ptx import fence, into_the_cache, lone_integer, opaque, product, unpacked, wide_product
 
 
 @device_function
 def load(tensors: Tensors, origins: tl.tuple, limits: tl.tuple, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """A tile for each of the block's cells from src, and another from the winners beside it if there are any."""
-    STRIDES: tl.constexpr = SPEC.memory.strides
-    vectors = _vectors(tensors.src, static(STRIDES.src), SPEC.reduction.identity, origins, limits, scalars, SPEC)
-    winners = []
-    if SPEC.winners.are_read:
-        OUTSIDE: tl.constexpr = SPEC.winners.of_padding
-        winners = _vectors(tensors.src_winners, static(STRIDES.src_winners), OUTSIDE, origins, limits, scalars, SPEC)
+    vectors = _vectors(tensors.src, False, origins, limits, scalars, SPEC)
+    winners = _vectors(tensors.src_winners, True, origins, limits, scalars, SPEC) if SPEC.winners.are_read else ()
     if SPEC.memory.fences:
         fence(SPEC.ptx)
     return _cells(vectors, False, origins[0], SPEC), _cells(winners, True, origins[0], SPEC)
@@ -48,21 +44,26 @@ def _prefetch(
 @device_function
 def _vectors(
     tensor: tl.tensor,
-    STRIDES: tl.constexpr,
-    OUTSIDE: tl.constexpr,
+    ARE_WINNERS: tl.constexpr,
     origins: tl.tuple,
     limits: tl.tuple,
     scalars: tl.tuple,
     SPEC: tl.constexpr,
 ) -> tl.tuple:
+    WIDTHS: tl.constexpr = SPEC.memory.widths
+    STRIDES: tl.constexpr = SPEC.memory.strides.src_winners if ARE_WINNERS else SPEC.memory.strides.src
+    OUTSIDE: tl.constexpr = SPEC.winners.of_padding if ARE_WINNERS else SPEC.reduction.identity
     strides = fetch(scalars, STRIDES, SPEC.wide)
     corner = tensor + offset_of(origins, strides, STRIDES, SPEC.ptx)
-    down, across = _steps(strides, static(SPEC.memory.loads))
+    steps = _steps(strides, STRIDES, static(SPEC.memory.loads), SPEC.ptx)
     inside = masks(tl.full([SPEC.tile.height, 1], True, tl.int1), origins, limits, static(SPEC.memory.loads))
     stride, vectors = strides[len(strides) - 1], []
     for i in tl.static_range(len(inside)):
-        pointer = corner + down[i // len(across)] + across[i % len(across)]
-        vectors += [_load_vector(pointer, stride, inside[i], OUTSIDE, SPEC.memory.widths[i % len(across)])]
+        pointer = _moved(corner, steps[i])
+        if ARE_WINNERS and SPEC.tile.width * WIDTHS[i % len(WIDTHS)] == 1:
+            vectors += [lone_integer(pointer, inside[i], OUTSIDE, SPEC.ptx)]
+        else:
+            vectors += [_load_vector(pointer, stride, inside[i], OUTSIDE, WIDTHS[i % len(WIDTHS)])]
     return vectors
 
 
@@ -70,7 +71,7 @@ def _vectors(
 def _cells(vectors: tl.tuple, WINNERS: tl.constexpr, index: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     cells = []
     for i in tl.static_range(len(vectors)):
-        vector = as_index(vectors[i], index) if WINNERS else widened(vectors[i])
+        vector = as_index(unpacked(vectors[i], SPEC.ptx), index) if WINNERS else widened(vectors[i])
         if vector.dtype.is_int():
             vector = opaque(vector, SPEC.ptx)
         cells += split(vector, vector.shape[2]) if len(vector.shape) > 2 else [vector]
@@ -89,19 +90,32 @@ def offset_of(positions: tl.tuple, strides: tl.tuple, REFS: tl.constexpr, PTX: t
 
 
 @device_function
-def _steps(strides: tl.tuple, OFFSETS: tl.constexpr) -> tl.tuple:
-    """The offsets of some points' rows, and those along a row, which tend to fit inside the instruction.
+def _steps(strides: tl.tuple, REFS: tl.constexpr, OFFSETS: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
+    """For each of some points, how far it lies from their corner along each axis on which it does.
 
-    Widening a stride once is cheaper than widening each offset. Add them to a pointer only where it is used: Triton 3.6
-    fails to compile a list of pointers made from one another.
+    Add them to a pointer only where it is used: Triton 3.6 fails to compile a list of pointers made from one another.
     """
-    LAST: tl.constexpr = len(strides) - 1
-    outer, across = [], []
-    for a in tl.static_range(LAST):
-        outer += [strides[a].to(tl.int64)]
-    for i in tl.static_range(len(OFFSETS.offsets[LAST])):
-        across += [strides[LAST].to(tl.int64) * OFFSETS.offsets[LAST][i]]
-    return spread_over(strides[0] * 0, outer, OFFSETS), across
+    points = [[]]
+    for a in tl.static_range(len(strides)):
+        steps, grown = [], []
+        for i in tl.static_range(len(OFFSETS.offsets[a])):
+            if OFFSETS.offsets[a][i] == 0:
+                steps += [[]]
+            elif REFS.indices[a] < 0:
+                steps += [[strides[a].to(tl.int64) * OFFSETS.offsets[a][i]]]
+            else:
+                steps += [[wide_product(strides[a], OFFSETS.offsets[a][i], REFS.factors[a], PTX)]]
+        for i in tl.static_range(len(points)):
+            grown += [points[i] + step for step in steps]
+        points = grown
+    return points
+
+
+@device_function
+def _moved(pointer: tl.tensor, steps: tl.tuple) -> tl.tensor:
+    for i in tl.static_range(len(steps)):
+        pointer += steps[i]
+    return pointer
 
 
 @device_function
@@ -188,7 +202,7 @@ def store(
     offset = offset_of(positions, strides, STRIDES, SPEC.ptx)
     if SPEC.memory.pack > 1:
         offset = offset // WIDTH * WIDTH  # exact; it lets the compiler see that the vector is aligned
-    down, across = _steps(strides, static(SPEC.memory.stores))
+    steps = _steps(strides, STRIDES, static(SPEC.memory.stores), SPEC.ptx)
     live = first + row % SPEC.tile.blocks < threads
     if SPEC.sharing.axis >= 0:
         live &= row % SPEC.tile.blocks < whole_rows(scalars, SPEC)
@@ -196,7 +210,7 @@ def store(
         live[:, None], positions, fetch(scalars, static(SPEC.memory.sizes), SPEC.wide), static(SPEC.memory.stores)
     )
     for i in tl.static_range(len(inside)):
-        pointer = tensor + offset + down[i // len(across)] + across[i % len(across)]
+        pointer = _moved(tensor + offset, steps[i])
         if WIDTH == 1:
             tl.store(pointer, results[i], mask=inside[i])
         else:

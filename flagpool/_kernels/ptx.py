@@ -36,6 +36,38 @@ def product(position: tl.tensor, stride: tl.tensor, UNIT: tl.constexpr, PTX: tl.
 
 
 @device_function
+def wide_product(stride: tl.tensor, CELLS: tl.constexpr, UNIT: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """In 64 bits. Spelled like this, ptxas adds it to a pointer in one instruction, where it would take two."""
+    if PTX and stride.dtype == tl.int32:
+        step = tl.inline_asm_elementwise("mul.wide.s32 $0, $1, $2;", "=l,r,n", [stride, CELLS], tl.int64, True, 1)
+        step = tl.multiple_of(step, [UNIT])
+    else:
+        step = stride.to(tl.int64) * CELLS
+    return step
+
+
+@device_function
+def lone_integer(pointer: tl.tensor, mask: tl.tensor, OTHER: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """Loads a byte into a whole register. Triton would load half of one, and then take two instructions to widen it."""
+    if PTX and pointer.dtype.element_ty == tl.uint8:
+        CODE: tl.constexpr = "mov.b32 $0, $3; @$2 ld.global.u8 $0, [$1];"
+        number = tl.inline_asm_elementwise(CODE, "=&r,l,b,r", [pointer, mask, OTHER], tl.int32, False, 1)
+    else:
+        number = tl.load(pointer, mask=mask, other=OTHER)
+    return number
+
+
+@device_function
+def unpacked(numbers: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Widens the bytes of a vector at one instruction each, where LLVM can take three."""
+    if PTX and numbers.dtype == tl.uint8:
+        CODE: tl.constexpr = """prmt.b32 $0, $4, 0, 0x4440; prmt.b32 $1, $4, 0, 0x4441;
+            prmt.b32 $2, $4, 0, 0x4442; prmt.b32 $3, $4, 0, 0x4443;"""
+        numbers = tl.inline_asm_elementwise(CODE, "=&r,=&r,=&r,=&r,r", [numbers], tl.int32, True, 4)
+    return numbers
+
+
+@device_function
 def fence(PTX: tl.constexpr) -> None:
     """The loads before it are all in flight at once.
 
@@ -44,6 +76,12 @@ def fence(PTX: tl.constexpr) -> None:
     """
     if PTX:
         tl.inline_asm_elementwise("pmevent.mask 0; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
+
+
+@device_function
+def wait_for_the_launch_before() -> None:
+    """Until it has ended and its stores can be seen. It gives no earlier signal, which costs 0.5 ns a program."""
+    tl.inline_asm_elementwise("griddepcontrol.wait; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
 
 
 @device_function
@@ -97,6 +135,17 @@ def larger_by_rank(
         wins = (other > best) | ((other == best) & (its_rank < rank))
         best, rank = tl.where(wins, other, best), tl.where(wins, its_rank, rank)
     return best, rank
+
+
+@device_function
+def unless_zero(number: tl.tensor, value: tl.tensor, ELSE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """The number, or ELSE where the value is zero."""
+    if PTX and value.dtype == tl.float32 and number.dtype == tl.int32:
+        CODE: tl.constexpr = "{.reg .pred p; setp.neu.f32 p, $2, 0f00000000; selp.b32 $0, $1, $3, p;}"
+        number = tl.inline_asm_elementwise(CODE, "=r,r,f,r", [number, value, ELSE], tl.int32, True, 1)
+    else:
+        number = tl.where(value != 0, number, ELSE)
+    return number
 
 
 @device_function

@@ -63,6 +63,7 @@ class AxisSpec:
     span: int  # cells that one iteration of the loop covers; 0 if the loop does not move along this axis
     gap: int  # cells between the taps of a window
     dilation: int  # the same, before the division by the windows' scale
+    phase: int  # as `Windows.phase`
     is_walked: bool  # the program moves along it, and all threads are at the same position
     starts_in_padding: bool  # a thread's origin is its window's first cell, even outside the source
     counted: bool  # the divisor varies along this axis
@@ -213,6 +214,7 @@ class KernelSpec:
     memory: MemorySpec
     scalars: int  # that are passed, before their padding
     wide: bool  # 64-bit offsets
+    starts_early: bool  # while the pass before is ending, and waits for it. Off where the target cannot
     ptx: bool = False  # the target takes NVIDIA's own instructions; set when the kernel is built
 
     @property

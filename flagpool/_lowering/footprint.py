@@ -55,11 +55,7 @@ def _looped(schedule: AxisSchedule, vector: int, gap: int) -> Footprint:
 def _unrolled(pattern: tuple[int, ...], block: int, vector: int) -> Footprint:
     """The block spans whole periods of the windows, so that every block reads the same pattern."""
     w = Windows(0, 0, *pattern)
-    spans = [list(w.cells(position)) for position in range(block)]
-    if w.dilation > 1 and w.scale > 1:  # of the windows that span a cell, dilation makes some skip it
-        spans = [
-            [c for c in span if (p + w.last - (c + 1) * w.scale) % w.dilation == 0] for p, span in enumerate(spans)
-        ]
+    spans = [w.cells(position) for position in range(block)]
     return _footprint(block * w.step // w.scale, 0, *_loads_for(spans, vector))
 
 

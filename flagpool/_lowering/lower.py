@@ -13,6 +13,7 @@ from flagpool._lowering.tiling import Tiling
 from flagpool._lowering.winners import index_stride, winners_spec
 from flagpool._problem.operands import FLAG, FLAG_WORDS, I64, ROLES, SRC, SRC_WINNERS
 from flagpool._problem.problem import Problem, Strides, extent
+from flagpool._problem.traced import greatest, least
 from flagpool._problem.windows import ceil_div
 
 _WITH_STRIDES = range(len(Strides._fields))  # roles
@@ -39,9 +40,9 @@ class Launch(NamedTuple):
     programs: int
 
 
-def lowered(t: Tiling) -> Launch:
+def lowered(t: Tiling, starts_early: bool) -> Launch:
     scalars = ScalarArgs(needs_64_bits(t))
-    made = _Lowering(t, scalars).kernel()
+    made = _Lowering(t, scalars).kernel(starts_early)
     used = [role for role in ROLES if t.problem.operands[role] and (role != FLAG or t.uses_flag or t.checks_winners)]
     pointers = tuple([_pointer(t.problem, role) if role in used else None for role in ROLES])
     arguments = scalars.arguments()
@@ -63,20 +64,21 @@ def needs_64_bits(t: Tiling) -> bool:
     for a, (axis, along, f) in enumerate(zip(problem.axes, schedule.axes, t.footprints, strict=True)):
         positions = cells = axis.windows.size + schedule.planes * (a == schedule.plane_axis)
         if a in problem.pooled or along != PLAIN:
-            positions = max(positions + along.block - 1 + t.overreach * (a == t.walked_axis), t.block_counts[a])
-            cells = max(axis.windows.source, axis.windows.cells(positions - 1).stop) - min(axis.windows.first, 0)
-            cells += f.span * t.iterations[a] + schedule.vector + along.taps
+            positions = greatest(positions + along.block - 1 + t.overreach * (a == t.walked_axis), t.block_counts[a])
+            cells = greatest(axis.windows.source, axis.windows.span(positions - 1)[1]) - min(axis.windows.first, 0)
+            cells += f.span * t.iterations[a] + schedule.vector + along.taps + axis.windows.gap
+            largest.append((axis.windows.last - axis.windows.first + axis.windows.scale) * axis.windows.phase)
         for w in filter(None, (axis.windows, axis.counts)):
             largest += [cells, (positions + len(f.cells)) * w.step + w.last - w.first, w.source, w.scale]
         strides, taps = axis.strides, axis.windows.side + along.taps if a in problem.pooled else positions
         src, src_winners = src + cells * strides.src, src_winners + cells * strides.src_winners
         dst, dst_winners = dst + positions * strides.dst, dst_winners + positions * strides.dst_winners
         weights, bias = weights + taps * abs(strides.weights), bias + positions * strides.bias
-        winner += max(cells * axis.windows.scale * axis.relative, cells, positions) * axis.index_stride
+        winner += greatest(cells * axis.windows.scale * axis.relative, cells, positions) * axis.index_stride
     earlier = problem.operands[SRC_WINNERS]
     has_huge_winners = earlier is not None and earlier.scratch and earlier.type == I64
     largest += [src, dst, src_winners, dst_winners, weights, bias, 2 * winner]
-    return has_huge_winners or max(largest) >= INT32_LIMIT
+    return has_huge_winners or greatest(*largest) >= INT32_LIMIT
 
 
 class _Lowering:
@@ -89,7 +91,7 @@ class _Lowering:
         ]
         self.checked_stores = [len(self.stores[a]) > 1 or t.is_ragged(a) or a == t.shared_axis for a in t.axes]
 
-    def kernel(self) -> spec.KernelSpec:
+    def kernel(self, starts_early: bool) -> spec.KernelSpec:
         t, scalars, sharing = self.tiling, self.scalars, self.schedule.sharing
         checked, filters = self._checked_loads(), self.problem.reduction.filters
         words = FLAG_WORDS if filters else 1
@@ -106,6 +108,7 @@ class _Lowering:
             memory=self._memory(checked),
             scalars=len(scalars),
             wide=scalars.wide,
+            starts_early=starts_early,
         )
 
     def _reduction(self) -> spec.ReductionSpec:
@@ -150,6 +153,7 @@ class _Lowering:
             span=f.span * is_looped,
             gap=axis.windows.gap,
             dilation=axis.windows.dilation if axis.windows.gap > 1 else 1,
+            phase=axis.windows.phase,
             is_walked=a == t.walked_axis,
             starts_in_padding=a in t.stepped and t.stepped[a].starts_in_padding,
             counted=axis.counts is not None,
@@ -183,7 +187,7 @@ class _Lowering:
             loads=Offsets(tuple([f.loads for f in t.footprints]), checked),
             vector=self.schedule.vector,
             widths=t.footprints[-1].widths,
-            fences=t.effort.written_reads == 1,
+            fences=t.fences,
             stores=Offsets(tuple(self.stores), tuple(self.checked_stores)),
             store=t.store,
             pack=t.pack,
@@ -209,7 +213,7 @@ class _Lowering:
         is_written = role in problem.written
         if not is_written and role not in problem.read:  # weights are loaded one by one
             return self.scalars.strides([problem.stride(role, axis) for axis in problem.axes], [PASSED] * len(t.axes))
-        along_row = min(problem.vector(role, t.last), t.store if is_written else self.schedule.vector)
+        along_row = least(problem.vector(role, t.last), t.store if is_written else self.schedule.vector)
         unit = max(along_row, t.plane_vector(role))
         units = [max(unit, t.pack) if is_written and a < t.packed_from else unit for a in t.axes]
         return self.scalars.strides([problem.stride(role, axis) for axis in problem.axes], units)

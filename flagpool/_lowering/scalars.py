@@ -71,12 +71,11 @@ class ScalarArgs:
         if w is None:
             return _compiled_in((INT32_LIMIT - 1, 1, 0, 1, *_division(1, self.wide)))
         pattern = PASSED if varies else COMPILED_IN
-        scale = pattern if w.scale > 1 or irregular else COMPILED_IN  # an irregular scale is 1 only by chance
+        scale = pattern if irregular or w.scale > 1 else COMPILED_IN  # an irregular scale is 1 only by chance
         division = [(number, scale) for number in _division(w.scale, self.wide)]
         return self.refs([(w.source, unit), (w.step, pattern), (w.first, pattern), (w.last, pattern), *division])
 
 
-@functools.lru_cache(maxsize=1024)
 def _division(value: int, wide: bool) -> tuple[int, ...]:
     """A divisor, and the multiplier and shift that divide any 31-bit number by it."""
     if wide:

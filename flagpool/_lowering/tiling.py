@@ -9,6 +9,7 @@ from flagpool._lowering.work import Effort
 from flagpool._problem.operands import DST, DST_WINNERS, FLAG, SRC_WINNERS, U8, VECTOR_BYTES
 from flagpool._problem.problem import Problem
 from flagpool._problem.reductions import FACTORED
+from flagpool._problem.traced import gcd
 from flagpool._problem.windows import ceil_div
 
 _SECTOR_ELEMENTS = 16  # in half precision
@@ -48,7 +49,7 @@ class Tiling:
         self.results = math.prod([axis.block for axis in schedule.axes])
         self.loads = math.prod([len(f.loads) for f in self.footprints])
         self.cells = math.prod([len(f.cells) for f in self.footprints])
-        self.store = math.gcd(problem.vector(DST, self.last), schedule.axes[-1].block)
+        self.store = gcd(problem.vector(DST, self.last), schedule.axes[-1].block)
 
         self.program_blocks = schedule.rows // self.lanes
         self.height = schedule.rows * (1 if schedule.neighbours else schedule.planes)
@@ -61,6 +62,7 @@ class Tiling:
         self.needs_the_flag_raised = False
         self.overreach = 0  # the most by which the traversal's own integers pass those of the problem
         self.reads_winners_first = False  # to find its positions, which then need all of dst's sizes
+        self.fences = True  # a round of loads is all that a thread needs before it computes
         for way in schedule.traversals:
             way.arrange(self)
 
@@ -156,7 +158,7 @@ class Tiling:
             if a == schedule.plane_axis:
                 break
         outer = (axis.strides[role] for axis in problem.axes[:start] for role in problem.written)
-        widest = math.gcd(self.program_blocks, *lengths, *outer)
+        widest = gcd(self.program_blocks, *lengths, *outer)
         # A whole vector, or else a word. The widths between gain too little to be worth kernels of their own.
         widths = (max(size // problem.itemsize(DST), 1) for size in (VECTOR_BYTES, 4))
         return next((width for width in widths if widest % width == 0), 1), start

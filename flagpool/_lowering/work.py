@@ -11,7 +11,6 @@ class Effort(NamedTuple):
     joins: float  # of two partial results, beyond those within a footprint
     windows: float  # that it finds at run time
     stores: int = 1  # of its block
-    steps: float = 0  # of a walk
     exchanges: int = 0  # through shared memory
     fetches: int = 0  # of another thread's block, in all of those
     kept: int = 1  # partial results for each position, from one read to the next
@@ -25,7 +24,6 @@ class Instructions(NamedTuple):
 
     windows: float = 0  # finding a window at run time
     iterations: float = 0
-    steps: float = 0  # of a walk
     rows: float = 0  # the address of a row of loads or stores
     accesses: float = 0
     cells: float = 0  # widening one
@@ -53,8 +51,8 @@ class Work(NamedTuple):
     abandoned_sectors: float = 0  # those that a program does not fill at once, so that L2 reads the rest from memory
     row_sectors: float = 0  # those that a transposed block leaves part of, to write to its other rows
     read_bytes: float = 0
-    cached_bytes: float = 0  # the scratch among them that fits in L2
     split_bytes: float = 0  # read or written, whose line another program finishes much later
+    hopping_bytes: float = 0  # that a program takes a little at a time from places far apart, which memory dislikes
     refetched_sectors: float = 0  # those that another program has read too, for other channels
     requests: float = 0  # to L2, one for each line that a load of channels, or of lone sectors, touches
     # Of one warp:

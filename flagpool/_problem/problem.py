@@ -20,6 +20,7 @@ from flagpool._problem.operands import (
 )
 from flagpool._problem.reductions import MEAN, Reduction
 from flagpool._problem.strides import dense_strides
+from flagpool._problem.traced import gcd
 from flagpool._problem.windows import Windows, untouched, whole
 
 
@@ -99,8 +100,8 @@ class Problem:
 
     @cached_property
     def share_read(self) -> float:
-        """A stride beyond the window skips whole rows."""
-        return math.prod([min(w.taps * w.scale / w.step, 1) for w in self.windows[:-1]])
+        """A stride beyond the window skips whole rows. So does one that has a factor in common with the dilation."""
+        return math.prod([min(w.taps * w.scale / w.step, 1 / gcd(w.step, w.dilation)) for w in self.windows[:-1]])
 
     @cached_property
     def bytes_written(self) -> int:
@@ -175,7 +176,7 @@ class Problem:
 
     def _vector(self, role: int, along: int) -> int:
         lengths = [extent(role, axis) if a == along else self.stride(role, axis) for a, axis in enumerate(self.axes)]
-        return math.gcd(VECTOR_BYTES // self.itemsize(role), *lengths) if self.operand(role).aligned else 1
+        return gcd(VECTOR_BYTES // self.itemsize(role), *lengths) if self.operand(role).aligned else 1
 
 
 def extent(role: int, axis: Axis) -> int:

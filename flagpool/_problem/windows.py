@@ -1,7 +1,8 @@
 """Windows along one axis, in plain integers."""
 
-import math
 from typing import NamedTuple
+
+from flagpool._problem.traced import gcd, greatest, least
 
 
 class Windows(NamedTuple):
@@ -22,18 +23,29 @@ class Windows(NamedTuple):
 
     @property
     def gap(self) -> int:
-        """The distance between a window's cells. Where that is uneven, all the cells of its span count."""
-        return 1 if self.dilation % self.scale else self.dilation // self.scale
+        """The distance between a window's cells."""
+        return self.dilation // gcd(self.dilation, self.scale) if self.dilation > 1 else 1
+
+    @property
+    def phase(self) -> int:
+        """If a cell overshoots a tap by n * dilation // gap, the next one on a tap lies n * phase % gap further."""
+        return -pow(self.scale * self.gap // self.dilation, -1, self.gap) % self.gap if self.gap > 1 else 0
+
+    def span(self, position: int) -> tuple[int, int]:
+        """Where one window starts and stops, even beyond the source."""
+        start = position * self.step
+        return (start + self.first) // self.scale, (start + self.last) // self.scale
 
     def cells(self, position: int) -> range:
-        """One window, with the cells that hang over the source."""
-        start, stop = position * self.step + self.first, position * self.step + self.last
-        return range(start // self.scale, stop // self.scale, self.gap)
+        """Those of that span that dilation does not skip."""
+        start, stop = self.span(position)
+        past, rest = divmod((start + 1) * self.scale - position * self.step - self.last, self.dilation // self.gap)
+        return range(0) if rest else range(start + past * self.phase % self.gap, stop, self.gap)
 
     def count(self, position: int) -> int:
         """The cells of an undilated window that lie inside the source."""
-        cells = self.cells(position)
-        return min(cells.stop, self.source) - max(cells.start, 0)
+        start, stop = self.span(position)
+        return least(stop, self.source) - greatest(start, 0)
 
     def transposed(self) -> "Windows":
         """For each source cell, the windows that hold it."""
@@ -44,9 +56,9 @@ class Windows(NamedTuple):
 
     def extent(self, block: int = 1) -> int:
         """The most source cells that are spanned by a block of windows that starts on a multiple of `block`."""
-        stride = math.gcd(block * self.step, self.scale)
+        stride = gcd(block * self.step, self.scale)
         latest = self.first + (self.scale - 1 - self.first) // stride * stride  # the start that rounds down most
-        return min((latest + (block - 1) * self.step + self.last - self.first) // self.scale, self.source)
+        return least((latest + (block - 1) * self.step + self.last - self.first) // self.scale, self.source)
 
     @property
     def taps(self) -> int:
@@ -56,7 +68,8 @@ class Windows(NamedTuple):
     @property
     def length(self) -> int:
         """The cells of a fixed window, padding included."""
-        return len(self.cells(0))
+        start, stop = self.span(0)
+        return ceil_div(stop - start, self.gap)
 
     @property
     def side(self) -> int:
@@ -71,8 +84,8 @@ class Windows(NamedTuple):
     @property
     def offsets(self) -> int:
         """How many values the offset of a cell in a fixed window can take."""
-        cells = self.cells(0)
-        return ceil_div(cells.stop - cells.start, self.offset_unit)
+        start, stop = self.span(0)
+        return ceil_div(stop - start, self.offset_unit)
 
     @property
     def overlap(self) -> bool:
@@ -122,7 +135,7 @@ def fixed(source: int, kernel: int, stride: int, padding: int, dilation: int, ce
 
 def adaptive(source: int, size: int) -> Windows:
     """Window p is [floor(p * source / size), ceil((p + 1) * source / size))."""
-    common = math.gcd(source, size)
+    common = gcd(source, size)
     step, scale = source // common, size // common
     return Windows(size, source, step, 0, step + scale - 1, scale)
 
@@ -139,7 +152,7 @@ def clipped(windows: Windows) -> Windows:
         return windows
     if windows.source == 1:
         return adaptive(1, windows.size)
-    first, last = max(windows.first, (1 - windows.size) * windows.step), min(windows.last, windows.source)
+    first, last = greatest(windows.first, (1 - windows.size) * windows.step), least(windows.last, windows.source)
     return windows._replace(step=last if windows.size == 1 else windows.step, first=first, last=last)
 
 
@@ -147,5 +160,5 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

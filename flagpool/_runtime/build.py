@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from flagpool._lowering.lower import Kernel
 from flagpool._problem.operands import VECTOR_BYTES
 
+_HOPPER = 90
+
 
 class Target(NamedTuple):
     backend: str  # cuda or hip
@@ -27,7 +29,9 @@ def build(kernel: Kernel, target: Target, only_if_cached: bool = False) -> Any:
 
     from flagpool._kernels import entry
 
-    spec = dataclasses.replace(kernel.spec, ptx=target.backend == "cuda")
+    is_nvidia = target.backend == "cuda"
+    starts_early = kernel.spec.starts_early and is_nvidia and int(target.arch) >= _HOPPER
+    spec = dataclasses.replace(kernel.spec, ptx=is_nvidia, starts_early=starts_early)
     signature: dict[str, Any] = {}
     hints: dict[tuple[int], list[list[Any]]] = {}
     for i, (name, pointer) in enumerate(zip(entry.Tensors._fields, kernel.pointers, strict=True)):
@@ -43,6 +47,8 @@ def build(kernel: Kernel, target: Target, only_if_cached: bool = False) -> Any:
     # Overflow is no fault here: masked-off offsets and unsigned comparisons rely on it.
     options = {"num_warps": spec.tile.warps, "sanitize_overflow": False, "debug": triton.knobs.runtime.debug}
     options["enable_fp_fusion"] = True  # Triton 3.9 warns if this is left to its default
+    if starts_early:
+        options["launch_pdl"] = True
     if mode := getattr(triton.knobs.compilation, "instrumentation_mode", ""):
         options["instrumentation_mode"] = mode
     return triton.compile(source, GPUTarget(*target), options)

@@ -12,9 +12,13 @@ class Device(NamedTuple):
     gigabytes_per_second: float  # of its memory
     resident_threads: int = 2048  # that a multiprocessor holds
 
+    @property
+    def threads(self) -> int:
+        return self.multiprocessors * self.resident_threads
+
     def share(self, threads: float) -> float:
         """The part of the GPU that so many threads fill."""
-        return threads / (self.multiprocessors * self.resident_threads)
+        return threads / self.threads
 
 
 H100 = Device(132, 32, 50 * 2**20, 3400)  # for planning where there is no GPU

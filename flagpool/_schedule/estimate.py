@@ -24,8 +24,8 @@ class Prices(NamedTuple):
     launch: float
     read_byte: float
     written_byte: float
-    cached_share: float
     split_share: float
+    hopping_share: float
     abandoned_sector: float
     stored_sector: float
     scattered_sector: float
@@ -34,6 +34,7 @@ class Prices(NamedTuple):
     refetched_sector: float
     request: float
     line: float
+    bank_turn: float
     shared_word: float
     start: float
     wait: float
@@ -54,50 +55,50 @@ _ISSUE = 0.14  # nanoseconds for a warp's instruction: four a cycle
 _BANK_TURN = 0.55  # nanoseconds: a cycle
 PRICES = Prices(
     Instructions(
-        windows=43,
-        iterations=13,
-        steps=33,
-        rows=3.4,
-        accesses=3.2,
-        cells=1.3,
-        sums=0.78,
+        windows=40,
+        iterations=19,
+        rows=2.2,
+        accesses=4.4,
+        cells=0.37,
+        sums=0.92,
         products=1.1,
-        skips=2.8,
-        maxima=4.7,
-        winners=3.6,
-        routings=1.8,
-        pairings=2.1,
-        leftovers=2.4,
-        counts=6.2,
-        shuffles=5.2,
-        recounts=7.4,
+        skips=2,
+        maxima=4.2,
+        winners=3,
+        routings=2.3,
+        pairings=2,
+        leftovers=1.9,
+        counts=4.4,
+        shuffles=3,
+        recounts=9.5,
     ),
-    launch=1700,
+    launch=1400,
     read_byte=1.1,
-    written_byte=1,
-    cached_share=0.046,
-    split_share=0.12,
-    abandoned_sector=91,
-    stored_sector=0.77,
-    scattered_sector=2.2,
-    row_sector=1.2,
-    store_request=0.72,
-    refetched_sector=0.76,
+    written_byte=1.1,
+    split_share=0.11,
+    hopping_share=0.21,
+    abandoned_sector=57,
+    stored_sector=0.67,
+    scattered_sector=1.6,
+    row_sector=1.5,
+    store_request=0.9,
+    refetched_sector=0.59,
     request=0.66,
-    line=0.23,
-    shared_word=0.72,
+    line=0.19,
+    bank_turn=0.26,
+    shared_word=0.77,
     start=200,
     wait=140,
-    cold_wait=660,
-    barrier=3.8,
+    cold_wait=930,
+    barrier=3,
     serial=0.9,
-    registers=23,
-    loaded_register=0.53,
+    registers=20,
+    loaded_register=0.47,
     kept_register=1.2,
-    spare=0.24,
-    overlap=2.9,
-    overlappers=4.1,
-    tail=0.7,
+    spare=0.51,
+    overlap=2.6,
+    overlappers=2.1,
+    tail=0.46,
 )
 
 
@@ -110,15 +111,16 @@ def seconds(work: Work, device: Device, prices: Prices = PRICES) -> float:
     resident = max(min(REGISTER_FILE / min(registers, 255) / threads - p.spare, device.resident_threads / threads), 1)
     waiting = p.wait * w.waits + p.cold_wait * w.waits**0.5
     lifetime = p.start + waiting + p.barrier * w.warps * w.barriers + p.serial * instructions
-    read = w.read_bytes - p.cached_share * w.cached_bytes + p.split_share * w.split_bytes
-    moved = p.read_byte * read + p.written_byte * w.written_bytes
+    read = w.read_bytes + p.split_share * w.split_bytes
+    moved = p.read_byte * read + p.written_byte * w.written_bytes + p.hopping_share * w.hopping_bytes
     stored = p.stored_sector * w.stored_sectors + p.scattered_sector * w.scattered_sectors
     stored += p.row_sector * w.row_sectors + p.store_request * w.programs * w.warps * w.stored_lines
     fetched = p.request * w.requests + p.refetched_sector * w.refetched_sectors
+    looked_up = p.line * (w.loaded_lines + w.stored_lines) + p.bank_turn * w.bank_turns
     times = (
         (moved + p.abandoned_sector * w.abandoned_sectors) / device.gigabytes_per_second,
         (stored + fetched) / device.multiprocessors,
-        programs * w.warps * (p.line * (w.loaded_lines + w.stored_lines) + p.shared_word * w.shared_words),
+        programs * w.warps * (looked_up + p.shared_word * w.shared_words),
         programs * w.warps * _ISSUE * instructions,
         programs / resident * lifetime,
     )
@@ -127,13 +129,13 @@ def seconds(work: Work, device: Device, prices: Prices = PRICES) -> float:
 
 
 def seconds_in_the_banks(work: Work, device: Device) -> float:
-    """A launch takes at least this. It is kept out of `seconds`, where it makes as many choices worse as better."""
+    """A launch takes at least this. The fitted price is lower, since most loads take fewer turns than are counted."""
     return 1e-9 * ceil_div(work.programs, device.multiprocessors) * work.warps * work.bank_turns * _BANK_TURN
 
 
 def least_seconds(read: float, written: float, device: Device) -> float:
-    """About the least that a launch takes which reads so many bytes of scratch, and writes so many."""
-    moved = PRICES.read_byte * (read - PRICES.cached_share * min(read, device.l2_bytes)) + PRICES.written_byte * written
+    """About the least that a launch takes which reads and writes so many bytes. Buffers gain little from L2."""
+    moved = PRICES.read_byte * read + PRICES.written_byte * written
     return 1e-9 * (PRICES.launch + moved / device.gigabytes_per_second)
 
 
@@ -165,7 +167,6 @@ def count(t: Tiling, device: Device) -> Work:
     store_lines = stores * store.granules(t, problem.written, LINE)
     sectors = problem.outputs / store.elements * store.granules(t, problem.written, SECTOR)
     ragged = sum([any(n * problem.itemsize(role) % SECTOR for n in (filled, alignment)) for role in problem.written])
-    scratch = sum([min(problem.nbytes(r), device.l2_bytes / 2) for r in problem.read if problem.operand(r).scratch])
     words = _words(t)
     places = copies / (vector if schedule.neighbours else schedule.planes)
     is_tiled = schedule.neighbours and schedule.plane_axis != t.last and t.block_counts[schedule.plane_axis] > 1
@@ -184,8 +185,8 @@ def count(t: Tiling, device: Device) -> Work:
         abandoned_sectors=problem.outputs / filled * ragged,
         row_sectors=partial * transposes * traffic.stores_several_rows(t),
         read_bytes=read * (1 + others * (later > device.l2_bytes / 2)),
-        cached_bytes=min(scratch, read),
         split_bytes=(read + written * (not transposes)) * (is_tiled and schedule.planes * problem.itemsize(SRC) < LINE),
+        hopping_bytes=0 if schedule.neighbours else read * math.log2(schedule.planes) / 2,
         refetched_sectors=read / SECTOR * others,
         requests=channel_lines + lone_sectors,
         loaded_lines=loads * load_lines + weight_loads * weight_lines,
@@ -241,7 +242,6 @@ def _instructions(
     return Instructions(
         windows=places * effort.windows,
         iterations=iterations * looped * t.loops,
-        steps=effort.steps,
         rows=loads / len(t.footprints[-1].loads) * len(problem.read) + stores * len(problem.written),
         accesses=loads * len(problem.read) + stores * len(problem.written) + weight_loads / 2,
         cells=cells * ((problem.itemsize(SRC) < 4) + 2 * (len(problem.read) - 1) + 4 * bool(problem.rotation)),

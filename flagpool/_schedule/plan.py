@@ -68,7 +68,7 @@ def assembled(problem: Problem, passes: tuple[Pass, ...], device: Device) -> Pla
     start = _BUFFER_ALIGNMENT * any(tiling.uses_flag for tiling in tilings)
     start += sum(_rounded(it.problem.nbytes(DST)) for it in passes if it.problem.operand(DST).lasts)
     end = start + max(map(sum, zip(used, [*used[1:], 0], strict=False)), default=0)
-    steps, buffers, at_start = [], {FLAG: 0}, True
+    steps, buffers, at_start = list[Step](), {FLAG: 0}, True
     for each, tiling, (values, winners) in zip(passes, tilings, sizes, strict=True):
         if values:
             buffers[DST] = start if at_start else end - values - winners
@@ -78,7 +78,7 @@ def assembled(problem: Problem, passes: tuple[Pass, ...], device: Device) -> Pla
             (SCRATCH, _BUFFER_ALIGNMENT if it.lasts else buffers[role]) if it and it.scratch else (role, 0)
             for role, it in operands
         )
-        steps.append(Step(lowered(tiling), pointers))
+        steps.append(Step(lowered(tiling, starts_early=bool(steps)), pointers))
         if values:
             buffers[SRC], buffers[SRC_WINNERS] = buffers[DST], buffers[DST_WINNERS]
     return Plan(passes, tuple(steps), end)

@@ -3,7 +3,7 @@
 What is chosen depends on the problems that came before, and never on whether their kernels have compiled yet.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from flagpool._lowering.lower import Kernel
@@ -19,6 +19,7 @@ from flagpool._schedule.validate import IllegalSchedule
 _WORTH_A_KERNEL = 40e-6  # seconds to save at each call, where planning the call takes ten times that
 _MOST_RECIPES = 8  # for problems of one structure
 _MOST_CLASSES = 4096
+_NEAR = 4  # times larger or smaller than the problem that a tape was made of
 
 
 class _Recipe(NamedTuple):
@@ -57,11 +58,28 @@ class Planner:
         sizes = structure, _rough_sizes(problem)
         known = self._classes.get(sizes)
         made = known.recipe.plan(problem, device) if known else None
-        if known and made and made.kernels == known.kernels:
-            return made.sharing(known.kernels)._replace(seconds=known.seconds_per_cell * problem.inputs)
+        if known and made and (kernels := self._loaded(made, known.kernels)):
+            return made.sharing(kernels)._replace(seconds=known.seconds_per_cell * problem.inputs)
         recipe, made = self._cheapest(problem, device, self._recipes.get(structure, []), must_be_loose=bool(known))
         _put(self._classes, sizes, _Class(recipe, made.kernels, made.seconds / problem.inputs))
         return self._adopted(recipe, made, structure)
+
+    def again(self, problem: Problem, device: Device, made: Plan) -> Callable[[Problem], Plan | None]:
+        """What `reused` has just made of a problem, as a function of the same problem with traced sizes."""
+        known = self._classes.get((_structure(problem, device), _rough_sizes(problem)))
+
+        def alike(other: Problem) -> Plan | None:
+            pairs = zip(_scale(problem), _scale(other), strict=True)
+            is_near = all(it < _NEAR * own and own < _NEAR * it for own, it in pairs)
+            fitted = known.recipe.plan(other, device) if known and is_near else None
+            if not fitted or fitted.kernels != made.kernels:  # the comparison pins all that is compiled in
+                return None
+            return fitted.sharing(made.kernels)
+
+        return alike
+
+    def _loaded(self, made: Plan, likely: list[Kernel]) -> list[Kernel] | None:
+        return likely if made.kernels == likely else None if self._new_kernels(made) else made.kernels
 
     def _cheapest(
         self, problem: Problem, device: Device, recipes: list[_Recipe], must_be_loose: bool
@@ -123,3 +141,7 @@ def _rough_sizes(problem: Problem) -> Hashable:
     sides = [(problem.windows[a].taps + 1).bit_length() // 2 for a in problem.pooled]
     alignments = [problem.widest_vector(role) for role in (problem.read[0], problem.written[0])]
     return problem.inputs.bit_length() // 3, problem.outputs.bit_length() // 3, *sides, *alignments
+
+
+def _scale(problem: Problem) -> tuple[int, ...]:
+    return problem.inputs, problem.outputs, *[problem.windows[a].taps for a in problem.pooled]

@@ -1,12 +1,17 @@
 """A strategy makes a candidate by picking from a few lists of options. This finds out which picks to try."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 Made = TypeVar("Made", bound=Hashable)
-_WORTH_ANOTHER_START = 1.05  # or near ties would give inputs of like sizes different kernels
+_CLOSE = 1.15  # times the best cost so far
+_ORDERS: tuple[Callable[[dict[str, int]], Iterable[str]], ...] = (iter, reversed)
+_cost = operator.attrgetter("cost")
 
 
 class Pick:
@@ -20,41 +25,44 @@ class Pick:
         return options[min(self.indices.get(decision, 0), len(options) - 1)]
 
 
-def descend(
-    make: Callable[[Pick], Made], cost: Callable[[Made], float], thorough: bool = False
-) -> tuple[float, Made, Pick]:
-    """Improves one decision at a time, since trying every combination could take a second.
+@dataclass
+class _Trial(Generic[Made]):
+    cost: float
+    made: Made
+    pick: Pick
+
+
+def descend(make: Callable[[Pick], Made], cost: Callable[[Made], float], thorough: bool = False) -> tuple[float, Made]:
+    """Improves one decision at a time until none helps, since trying every combination could take a second.
 
     An early pick can bar the way to a better, later one. So a `thorough` search also starts from the last decision.
     """
     costs: dict[Made, float] = {}
 
-    def tried(indices: dict[str, int]) -> tuple[float, Made, Pick]:
+    def tried(indices: dict[str, int]) -> _Trial[Made]:
         made = make(pick := Pick(indices))
         if made not in costs:
             costs[made] = cost(made)
-        return costs[made], made, pick
+        return _Trial(costs[made], made, pick)
 
-    def improved(best: tuple[float, Made, Pick], decisions: Iterable[str]) -> tuple[float, Made, Pick]:
-        for decision in decisions:
-            indices, count = best[2].indices, best[2].counts.get(decision, 0)
-            for index in (index for index in range(count) if index != indices.get(decision, 0)):
-                others = [tried({**indices, decision: index})]
-                if others[0][0] == math.inf:  # a smaller pick elsewhere may make room for it
-                    smaller = (
-                        {name: less} for name, i in indices.items() if name != decision for less in range(i)[-2:]
-                    )
-                    others = [tried({**indices, decision: index, **less}) for less in smaller]
-                best = min([best, *others], key=lambda other: other[0])
+    def improved(best: _Trial[Made], decision: str) -> _Trial[Made]:
+        indices = best.pick.indices
+        smaller = [{name: less} for name, i in indices.items() if name != decision for less in range(i)[-2:]]
+        for index in range(best.pick.counts.get(decision, 0)):
+            others = [tried({**indices, decision: index})]
+            is_close = thorough and index != indices.get(decision, 0) and others[0].cost < _CLOSE * best.cost
+            if is_close or others[0].cost == math.inf:  # a smaller pick elsewhere may make room for it
+                others += [tried({**indices, decision: index, **less}) for less in smaller]
+            best = min([best, *others], key=_cost)
         return best
 
-    start = tried({})
-    best = improved(start, start[2].counts)
-    if thorough:
-        rival = improved(start, reversed(start[2].counts))
-        best = rival if rival[0] * _WORTH_ANOTHER_START < best[0] else best
-        best = improved(best, best[2].counts)
-    return best
+    def settled(best: _Trial[Made], order: Callable[[dict[str, int]], Iterable[str]]) -> _Trial[Made]:
+        while (better := functools.reduce(improved, order(best.pick.counts), best)).cost < best.cost:
+            best = better
+        return best
+
+    best = min([settled(tried({}), order) for order in _ORDERS[: 1 + thorough]], key=_cost)
+    return best.cost, best.made
 
 
 def every(make: Callable[[Pick], Made], indices: dict[str, int] | None = None) -> Iterator[Made]:

@@ -1,12 +1,12 @@
 """The candidates that solve a problem in a series of passes."""
 
-import functools
 from collections.abc import Iterator
 
 from flagpool._problem.problem import Problem
 from flagpool._schedule import estimate, search, single
 from flagpool._schedule.budget import fits_in_scratch
 from flagpool._schedule.device import Device
+from flagpool._schedule.search import Pick
 from flagpool._schedule.single import Candidate, Pass
 from flagpool._schedule.strategies import by_axes, by_chunks
 
@@ -16,26 +16,25 @@ _MOST_SCHEDULED = 7  # passes, which bounds the time that planning takes
 
 
 def best_of(name: str, problem: Problem, device: Device, rival: Candidate) -> Candidate:
-    """Or else the rival. A pass is scheduled only while its series can still win."""
-    scheduled: dict[Problem, float] = {}
-    to_beat = limit = rival.seconds / _WORTH_PASSES
+    """Or else the rival. The next pass to be scheduled is of the series that could still be the fastest."""
+    offers = _offers(name, problem, device)
+    scheduled: dict[Problem, Candidate] = {}
 
-    def cost(passes: tuple[Problem, ...]) -> float:
-        nonlocal to_beat
-        parts = [scheduled.get(p) or estimate.least_seconds(p.bytes_read, p.bytes_written, device) for p in passes]
-        is_allowed = len({*scheduled, *passes}) <= _MOST_SCHEDULED and fits_in_scratch(problem, passes)
-        for i, each in enumerate(passes):
-            if not is_allowed or sum(parts) >= to_beat:
-                return rival.seconds + sum(parts)
-            parts[i] = scheduled[each] = single.best(each, device).seconds
-        to_beat = min(to_beat, sum(parts))
-        return sum(parts)
+    def least(passes: tuple[Problem, ...]) -> float:
+        bounds = {it: estimate.least_seconds(it.bytes_read, it.bytes_written, device) for it in passes}
+        return sum(scheduled[it].seconds if it in scheduled else bounds[it] for it in passes)
 
-    seconds, passes, pick = search.descend(functools.partial(PASSES[name].candidate, problem, device), cost)
-    if seconds >= limit:
-        return rival
-    parts = [single.best(each, device) for each in passes]
+    while offers and least(passes := min(offers, key=least)) < rival.seconds / _WORTH_PASSES:
+        if not (waiting := [each for each in passes if each not in scheduled]):
+            return _refittable(name, [scheduled[each] for each in passes], offers[passes], device)
+        if len(scheduled) + len(waiting) > _MOST_SCHEDULED:
+            del offers[passes]
+        else:
+            scheduled[waiting[0]] = single.best(waiting[0], device)
+    return rival
 
+
+def _refittable(name: str, parts: list[Candidate], pick: Pick, device: Device) -> Candidate:
     def refit(other: Problem) -> tuple[Pass, ...]:
         split = PASSES[name].candidate(other, device, pick) if PASSES[name].applies(other, device) else ()
         if len(split) != len(parts) or not fits_in_scratch(other, split):
@@ -47,11 +46,13 @@ def best_of(name: str, problem: Problem, device: Device, rival: Candidate) -> Ca
 
 
 def every(problem: Problem, device: Device) -> Iterator[tuple[str, tuple[Problem, ...]]]:
-    for name, strategy in PASSES.items():
-        if strategy.applies(problem, device):
-            for passes in dict.fromkeys(search.every(functools.partial(strategy.candidate, problem, device))):
-                if fits_in_scratch(problem, passes):
-                    yield name, passes
+    for name in (name for name, strategy in PASSES.items() if strategy.applies(problem, device)):
+        yield from ((name, passes) for passes in _offers(name, problem, device))
+
+
+def _offers(name: str, problem: Problem, device: Device) -> dict[tuple[Problem, ...], Pick]:
+    made = search.every(lambda pick: (PASSES[name].candidate(problem, device, pick), pick))
+    return {passes: pick for passes, pick in made if fits_in_scratch(problem, passes)}
 
 
 def joined(name: str, parts: list[Candidate]) -> Candidate:

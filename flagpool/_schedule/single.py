@@ -64,7 +64,7 @@ def best_of(name: str, problem: Problem, device: Device, thorough: bool = False)
     if not _is_offered(name, problem, device):
         return NONE
     make = functools.partial(LAUNCHES[name].candidate, problem, device)
-    estimated, made, _ = search.descend(make, functools.partial(seconds, device), thorough)
+    estimated, made = search.descend(make, functools.partial(seconds, device), thorough)
     return _candidate(estimated, problem, Pass(name, *made))
 
 

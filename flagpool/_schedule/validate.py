@@ -61,7 +61,7 @@ def _axis_faults(problem: Problem, schedule: Schedule) -> Iterator[str]:
     starts: tuple[int, ...] = (
         (w.step, w.first, w.last, w.scale - 1, w.gap - 1) if taps else (block * w.step // w.scale,)
     )
-    is_uneven = taps and w.scale * w.gap > 1
+    is_uneven = vector > 1 and taps and w.scale * w.gap > 1
     if problem.reduction.filters:
         starts, is_uneven = (block * w.step // w.scale, taps * w.dilation // w.scale), block % w.scale > 0
     if vector > 1 and (is_uneven or any(n % vector for n in starts)):

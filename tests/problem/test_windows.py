@@ -1,4 +1,5 @@
 import itertools
+import math
 import random
 
 import torch
@@ -33,11 +34,12 @@ def test_extent_bounds_every_block_of_windows():
                     assert min(stop, windows.source) - max(start, 0) <= windows.extent(block), (windows, block)
 
 
-def test_dilated_transposes_hold_every_pair_and_cost_no_more_than_their_taps():
-    for source, kernel, stride, dilation in itertools.product(range(9, 14), (2, 3), (1, 2, 3), (2, 3, 4)):
+def test_dilated_transposes_hold_the_same_pairs_and_cost_no_more_than_their_taps():
+    for source, kernel, stride, dilation in itertools.product(range(17, 21), (2, 3), range(1, 7), range(2, 7)):
         windows = geometry.fixed(source, kernel, stride, 1, dilation, True)
-        assert members(windows.transposed()) >= {(cell, p) for p, cell in members(windows)}, windows
-        assert dilation % stride or windows.transposed().taps <= kernel
+        assert members(windows.transposed()) == {(cell, p) for p, cell in members(windows)}, windows
+        assert max(len(windows.transposed().cells(cell)) for cell in range(source)) <= kernel
+        assert windows.transposed().taps <= math.ceil(kernel * math.gcd(windows.step, dilation) / windows.step)
 
 
 def test_clipping_changes_no_window():

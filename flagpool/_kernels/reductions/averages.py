@@ -50,7 +50,7 @@ def _counts(
             factors = []
             for i in tl.static_range(len(OFFSETS.offsets[a])):
                 at = corner[a] + OFFSETS.offsets[a][i]
-                start, stop = window(at, scalars, static(SPEC.axes[a].counts), 1, SPEC.wide)
+                start, stop = window(at, scalars, static(SPEC.axes[a].counts), SPEC.wide)
                 count = tl.maximum(stop - start, 1).to(like.dtype)  # a masked-off window may be empty
                 factors += [reciprocal(count, SPEC.ptx) if INVERSE else count]
             for i in tl.static_range(len(points)):

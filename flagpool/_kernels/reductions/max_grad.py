@@ -12,7 +12,7 @@ import triton.language as tl
 from flagpool._kernels.entry import Tensors
 from flagpool._kernels.indexing import device_function, divide, every, fetch, number, static
 from flagpool._kernels.memory import load
-from flagpool._kernels.ptx import added_if, added_to_either, opaque
+from flagpool._kernels.ptx import added_if, added_to_either, opaque, unless_zero
 from flagpool._kernels.reductions.code import Code
 from flagpool._kernels.reductions.winners import input_base, output_base, table
 from flagpool._kernels.sharing import beside_a_stack, from_later_threads, stacked, unstacked
@@ -38,6 +38,7 @@ def _routed(
     SPEC: tl.constexpr,
 ) -> tl.tuple:
     """Adds the gradients of some more windows to the partial results of a block."""
+    NOWHERE: tl.constexpr = -(2**62) if SPEC.wide else -(2**30)
     gradients, stored = load(tensors, origins, limits, scalars, SPEC)
     base = output_base(origins, scalars, SPEC) - input_base(positions, scalars, SPEC)
     taken, own = (
@@ -53,10 +54,9 @@ def _routed(
             if len(SPEC.winners.rotation.indices) > 0:
                 top, rest = divide(winner, rotation[1:])
                 winner = rest * rotation[0] + top
-            winner += base + taken[i]
             if SPEC.winners.are_kept:  # a gradient of zero stands for none, and its winner means nothing
-                winner = tl.where(gradients[i] != 0, winner, -1)
-            winners += [winner]
+                winner = unless_zero(winner, gradients[i], NOWHERE, SPEC.ptx)
+            winners += [winner + (base + taken[i])]
         bound = fetch(scalars, static(SPEC.winners.leftover), SPEC.wide)[0]
         part = _offered(part, gradients, winners, own, bound, static(SPEC.block.stages[0]), SPEC)
     return part

@@ -46,7 +46,7 @@ def _windows_of_line(cell: tl.tensor, scalars: tl.tuple, SPEC: tl.constexpr) -> 
     size = fetch(scalars, static(SPEC.memory.sizes), SPEC.wide)[A]
     source = number(scalars, static(SPEC.axes[A].windows), SPEC.wide)
     line = cell // line_cells
-    start, stop = window(line % size, scalars, static(SPEC.axes[A].windows), 1, SPEC.wide)
+    start, stop = window(line % size, scalars, static(SPEC.axes[A].windows), SPEC.wide)
     before = line // size * source
     return (before + tl.minimum(start, source)) * line_windows, (before + stop) * line_windows
 

@@ -82,7 +82,7 @@ def _depths(position: tl.tensor, scalars: tl.tuple, SPEC: tl.constexpr) -> tl.tu
         windows = windows_of(scalars, static(SPEC.axes[SPEC.traversal.axis].windows), SPEC.wide)
         depths = position * windows.step + windows.first, position * windows.step + windows.last
     else:
-        depths = window(position, scalars, static(SPEC.axes[SPEC.traversal.axis].windows), 1, SPEC.wide)
+        depths = window(position, scalars, static(SPEC.axes[SPEC.traversal.axis].windows), SPEC.wide)
     return depths
 
 

@@ -4,16 +4,17 @@ An axis to each pass suits any problem in any layout, and bounds what the other 
 """
 
 import itertools
-import operator
+import math
 
 from flagpool._problem.operands import DST_WINNERS, FLAG, SRC
 from flagpool._problem.problem import Problem
+from flagpool._problem.windows import Windows
 from flagpool._schedule.device import Device
 from flagpool._schedule.passes import chained, rotated
 from flagpool._schedule.search import Pick
 
-_SMALL_MAX = 27  # cells. Without winners, such a max allocates its values and nothing else
-_WORTH_TURNING = 1.1  # times less in the buffers, for a max's backward to take its outermost axis last
+_SMALL_MAX = 27  # cells. Without winners, such a max allocates only its values, unless it must transpose them
+_WORTH_TURNING = 10  # percent less in the buffers, for a max's backward to take its outermost axis last
 
 
 def applies(problem: Problem, device: Device) -> bool:
@@ -22,7 +23,8 @@ def applies(problem: Problem, device: Device) -> bool:
     # A dilated window can miss every cell, and then has no winner to hand on.
     if any(w.dilation > w.source for w in problem.windows):
         return False
-    if problem.reduction.selects and DST_WINNERS not in problem.written and problem.window_cells <= _SMALL_MAX:
+    is_small = problem.reduction.selects and DST_WINNERS not in problem.written and problem.window_cells <= _SMALL_MAX
+    if is_small and len(_layouts(problem)) == 1:
         return False
     return len(problem.pooled) > 1 or (len(problem.pooled) == 1 and _layouts(problem)[-1][0])
 
@@ -46,19 +48,25 @@ def _orders(problem: Problem, ends_alone: bool) -> list[tuple[int, ...]]:
     if problem.reduction.routes:
         turned = (*inwards[1:], inwards[0])
         has_offsets = not problem.operands[FLAG] and all(problem.axes[a].index_stride for a in inwards)
-        saves = _WORTH_TURNING * _buffered(problem, turned) < _buffered(problem, inwards)
+        saves = (100 + _WORTH_TURNING) * _buffered(problem, turned) < 100 * _buffered(problem, inwards)
         return [turned] * (has_offsets and ends_alone and saves) + [inwards]  # a turned axis needs its own pass
     # The innermost factor has the filter's scale, without which a partial sum could overflow.
     if problem.reduction.filters or (problem.reduction.selects and DST_WINNERS not in problem.written):
         return [outwards]
     usual = outwards if problem.reduction.selects else inwards
-    by_growth = tuple(sorted(usual, key=lambda a: round(problem.windows[a].growth * 4)))
+    by_growth = tuple(sorted(usual, key=lambda a: _quarters(problem.windows[a])))
     return list(dict.fromkeys([by_growth, outwards, inwards]))
 
 
-def _buffered(problem: Problem, order: tuple[int, ...]) -> float:
-    """The cells between passes of one axis each, for each cell of src."""
-    return sum(itertools.accumulate([problem.windows[a].growth for a in order[:-1]], operator.mul))
+def _quarters(w: Windows) -> int:
+    """Its growth, rounded to those."""
+    return (8 * w.size + w.source) // (2 * w.source)
+
+
+def _buffered(problem: Problem, order: tuple[int, ...]) -> int:
+    """The cells between passes of one axis each."""
+    done = (order[:count] for count in range(1, len(order)))
+    return sum(math.prod([w.size if a in axes else w.source for a, w in enumerate(problem.windows)]) for axes in done)
 
 
 def _layouts(problem: Problem) -> list[tuple[bool, bool]]:

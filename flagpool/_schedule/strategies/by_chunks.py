@@ -10,12 +10,7 @@ _CHUNKS = (256, 2048, 8192)  # cells: for a thread with its channels, for a warp
 
 
 def applies(problem: Problem, device: Device) -> bool:
-    if (
-        problem.reduction.routes
-        or problem.reduction.filters
-        or not problem.pooled
-        or device.share(problem.outputs) >= 1
-    ):
+    if problem.reduction.routes or problem.reduction.filters or not problem.pooled or problem.outputs >= device.threads:
         return False
     first = problem.windows[problem.pooled[0]]
     return first.is_whole and first.source > 2 * _CHUNKS[0]

@@ -74,7 +74,7 @@ def _along_the_row(problem: Problem, row: int) -> Iterator[tuple[AxisSchedule, i
 
 
 def _repeated(problem: Problem, schedule: Schedule, device: Device, pick: Pick) -> Schedule:
-    """A thread repeats its block in planes far apart, which share its index arithmetic, or further down its own."""
+    """A thread repeats its block in planes far apart, which share its index arithmetic."""
     results, _, lanes = map(math.prod, zip(*schedule.axes, strict=True))
     threads = max(lanes, 4 * device.warp_size)
     moved = (problem.bytes_read + problem.bytes_written) / problem.outputs * results / lanes
@@ -85,7 +85,7 @@ def _repeated(problem: Problem, schedule: Schedule, device: Device, pick: Pick) 
         power_of_two(math.ceil(in_flight / moved)), power_of_two(max(planes, 2)), most_repeats(problem, schedule)
     )
     if repeats == 1 or planes == 1:
-        return schedule._replace(rows=threads * (repeats if results <= SHORT else 1), warps=threads // device.warp_size)
+        return schedule._replace(rows=threads, warps=threads // device.warp_size)
     packs = packs and repeats >= 4 and results == lanes == 1 and 2 * problem.outputs > problem.inputs
     return schedule._replace(
         plane_axis=-axis, planes=repeats, rows=threads, warps=threads // device.warp_size, pack=packs

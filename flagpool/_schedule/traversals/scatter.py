@@ -20,6 +20,7 @@ from flagpool._schedule.traffic import SECTOR
 
 _CELLS_PER_WINDOW = 6  # with fewer, most sectors would be written twice
 _SLAB_BYTES = 128  # that each thread zeroes
+_EVICTED = 0.25  # of the zeros, before their cell is written
 
 
 def applies(problem: Problem, device: Device) -> bool:
@@ -62,13 +63,15 @@ class Scatter(Traversal):
     def effort(self, t: Tiling, so_far: Effort) -> Effort:
         """A program visits all the windows of the lines that it reaches. It waits for their winners, and then again."""
         w, (cells, windows) = t.windows[t.problem.pooled[0]], _line(t)
-        reads = so_far.reads * math.ceil((_slab(t) / cells / w.growth + (w.taps + 1) / 2) * windows / t.schedule.rows)
+        lines = _slab(t) / cells / w.growth + (w.extent() + 1) / 2
+        reads = so_far.reads * math.ceil(lines * windows / t.schedule.rows)
         return so_far._replace(reads=reads, waits=2 * reads, windows=so_far.windows * (2 * reads + 1))
 
     def work(self, t: Tiling, counted: Work) -> Work:
         """It stores whole sectors of zeros, and then one cell for each window. Each load has an address of its own."""
         lines, sectors = 2 * counted.warp_size, counted.written_bytes / SECTOR + t.problem.inputs
-        stores = counted._replace(stored_lines=lines, stored_sectors=sectors, abandoned_sectors=0)
+        evicted = _EVICTED * t.problem.inputs
+        stores = counted._replace(stored_lines=lines, stored_sectors=sectors, abandoned_sectors=evicted)
         return stores._replace(loaded_registers=2 * counted.loaded_registers)
 
     def spec(self, t: Tiling, scalars: ScalarArgs) -> ScatterSpec:

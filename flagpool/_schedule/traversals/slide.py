@@ -20,7 +20,7 @@ def options(problem: Problem) -> list[tuple[AxisSchedule, Traversal]]:
     w = problem.windows[problem.pooled[0]]
     if not w.slides or w.length < LONG or problem.reduction.routes or problem.reduction.filters:
         return []
-    return [(AxisSchedule(block, taps), Slide()) for block, taps in ((4, 4), (8, 4), (16, 4), (4, 2))]
+    return [(AxisSchedule(block, taps), Slide()) for block, taps in ((4, 2), (8, 4), (16, 4))]
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,9 @@ class SlideSpec(TraversalSpec):
 class Slide(Traversal):
     def stepping(self, problem: Problem) -> Stepping | None:
         return Stepping(problem.pooled[0], starts_in_padding=True) if problem.pooled else None
+
+    def arrange(self, t: Tiling) -> None:
+        t.fences = False
 
     def faults(self, t: Tiling) -> Iterator[str]:
         yield from stepping_faults(t)

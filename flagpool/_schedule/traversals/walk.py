@@ -8,11 +8,12 @@ from flagpool._kernels.spec import ArgRefs, TraversalSpec
 from flagpool._lowering.scalars import ScalarArgs
 from flagpool._lowering.schedule import ONE_CELL, AxisSchedule, Stepping, Traversal
 from flagpool._lowering.tiling import Tiling
-from flagpool._lowering.work import Effort
+from flagpool._lowering.work import Effort, Work
 from flagpool._problem.problem import Problem
 from flagpool._problem.windows import ceil_div
 
 _MOST_TAPS = 15
+_LOOP_REGISTERS = 22  # for the addresses and limits that outlive each step
 
 
 def options(problem: Problem) -> list[tuple[AxisSchedule, Traversal]]:
@@ -76,10 +77,18 @@ class Walk(Traversal):
             joins=depths * joined * (taps - 1),
             windows=so_far.windows + self.length,
             stores=self.length,
-            steps=depths,
             kept=taps,
             most_kept=taps,
             written_joins=joined * taps,
+        )
+
+    def work(self, t: Tiling, counted: Work) -> Work:
+        """Neighbouring programs drift apart, so that memory sees them hop, and ragged sectors wait longer."""
+        moved = (counted.read_bytes + counted.written_bytes) / (1 if t.schedule.vector == 1 else 2)
+        return counted._replace(
+            hopping_bytes=counted.hopping_bytes + moved,
+            abandoned_sectors=2 * counted.abandoned_sectors,
+            kept_registers=counted.kept_registers + _LOOP_REGISTERS,
         )
 
     def spec(self, t: Tiling, scalars: ScalarArgs) -> WalkSpec:
@@ -102,7 +111,7 @@ def stepping_faults(t: Tiling) -> Iterator[str]:
 
 
 def _has_whole_windows(t: Tiling) -> bool:
-    return t.windows[t.walked_axis].scale == 1 and not t.problem.irregular
+    return not t.problem.irregular and t.windows[t.walked_axis].scale == 1
 
 
 def _taps(t: Tiling) -> int:
