@@ -22,12 +22,12 @@ from flagpool._torch.registration import REGISTRY
 from tests.cases import DEVICE
 
 _launches = []
-_LAUNCH = ctypes.c_size_t, *[ctypes.c_uint] * 7, ctypes.c_void_p, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p)
+_LAUNCH = ctypes.POINTER(ctypes.c_uint), ctypes.c_size_t, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p)
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, *_LAUNCH)
-def _launch(function, programs, *rest):
-    launch, extra, count = _launches[function], rest[-1], len(ROLES)
+def _launch(config, function, _, extra):
+    launch, programs, count = _launches[function], config[0], len(ROLES)
     parameters = ctypes.string_at(extra[1], ctypes.c_size_t.from_address(extra[3]).value)
     numbers = struct.unpack(f"{count}Q{len(launch.scalars)}{'q' if launch.kernel.spec.wide else 'i'}", parameters)
     interpret(launch._replace(scalars=numbers[count:], programs=programs), numbers[:count])

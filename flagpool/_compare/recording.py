@@ -21,7 +21,7 @@ from flagpool._ops.operators import FAMILIES
 from flagpool._runtime.binaries import BINARIES
 from flagpool._runtime.history import cells_of, kind_of
 from flagpool._runtime.native import replay
-from flagpool._runtime.policy import FLEETING, PLANNING_SECONDS
+from flagpool._runtime.policy import FLEETING, planning_seconds
 from flagpool._runtime.runner import RUNTIME
 from flagpool._torch.state import STATE, Selection
 from flagpool._torch.switch import Switch, enable
@@ -117,6 +117,7 @@ class Recording:
         weight = self._weights.get(kind_of(calls[0]))
         samples = {i: timed(calls[i], weight, is_ours=not row.handed_back) for i in places}
         python_seconds = _PYTHON_SECONDS if replay.obstacle() else 0
+        planning = planning_seconds(calls[0]) if python_seconds or weight is not None else 0  # or replay does it
         totals, forecasts = [], {}
         for i, (call, count) in enumerate(row.calls.items()):
             nearest = min(samples, key=lambda place: abs(place - i))
@@ -126,7 +127,7 @@ class Recording:
             left = stock._replace(host=stock.host + python_seconds)
             kept = left if row.handed_back else Work(sample.our_host, times.ours)
             is_planned = row.handed_back in (None, FLEETING) and RUNTIME.policy.would_plan(call, count)
-            anew = kept._replace(host=kept.host + PLANNING_SECONDS / count) if is_planned else left
+            anew = kept._replace(host=kept.host + planning / count) if is_planned else left
             totals.append(times.times(count))
             forecasts[call] = Forecast(stock, ahead=anew if call in passing else kept, if_sizes_change=anew)
         return row._replace(total=Times(*map(sum, zip(*totals, strict=True))), forecasts=forecasts)

@@ -15,6 +15,7 @@ class PlainLaunch(NamedTuple):
     function: int
     warps: int
     shared_bytes: int
+    starts_early: bool
 
 
 def load(compiled: Any) -> None:
@@ -45,12 +46,12 @@ def launcher(compiled: Any, programs: int, scalars: tuple[int, ...], device: int
 
 
 def plain_launch(compiled: Any) -> PlainLaunch | None:
-    """What cuLaunchKernel needs to know of a loaded kernel, if that is all that it takes."""
+    """What the driver needs to know of a loaded kernel, if that is all that it takes."""
     try:
         facts = compiled.metadata
-        needs = facts.global_scratch_size, facts.profile_scratch_size, facts.launch_cooperative_grid, facts.launch_pdl
+        needs = facts.global_scratch_size, facts.profile_scratch_size, facts.launch_cooperative_grid
         is_plain = not any(needs) and facts.num_ctas == 1 and not _is_instrumented(compiled)
-        return PlainLaunch(compiled.function, facts.num_warps, facts.shared) if is_plain else None
+        return PlainLaunch(compiled.function, facts.num_warps, facts.shared, facts.launch_pdl) if is_plain else None
     except AttributeError:
         return None
 

@@ -9,6 +9,7 @@ INVALID = "invalid arguments"
 TOO_LARGE = "a result too large for any memory"
 INT32 = range(-(2**31), 2**31)
 ADDRESSABLE = 2**48  # elements
+TENSORS = "grad_output", "input", "winners", "weight", "bias"
 
 
 class Declined(Exception):
@@ -30,6 +31,11 @@ class Call(NamedTuple):
     takes_masks: bool = False  # bool and integer tensors, which stock CUDA refuses
     has_any_size: bool = False  # it is one of many sizes, so adaptive windows divide an axis only by chance
     outs: tuple[Layout, ...] = ()  # already in the results' shapes
+
+    @property
+    def tensors(self) -> dict[str, Layout]:
+        """By name, in ATen's order."""
+        return {name: it for name in TENSORS if (it := getattr(self, name))}
 
     @property
     def source(self) -> Layout:

@@ -9,6 +9,7 @@ from flagpool._ops.calls import Call
 from flagpool._ops.layouts import Layout
 from flagpool._ops.operators import Form, Operator
 from flagpool._problem.strides import suggests_channels_last
+from flagpool._problem.traced import greatest
 from flagpool._runtime.ledger import Entry
 from flagpool._runtime.native.layout import SHARED, SIGHTINGS, Recurrence
 
@@ -37,7 +38,7 @@ def kind_of(call: Call) -> Call:
 
 
 def cells_of(call: Call) -> int:
-    return max([math.prod(tensor.shape) for tensor in _tensors(call)])
+    return greatest(0, *[math.prod(tensor.shape) for tensor in call.tensors.values()])
 
 
 class History:
@@ -68,7 +69,7 @@ class History:
 def has_recurred(call: Call, kind: Entry) -> bool:
     """Or else notes that it has come once more. `plans.h` does the same in the same table, so either may see a call."""
     tag = kind.slot
-    for size in itertools.chain(*[tensor.shape for tensor in _tensors(call)]):
+    for size in itertools.chain(*[tensor.shape for tensor in call.tensors.values()]):
         tag = (tag + size) * Recurrence.MULTIPLIER % 2**63
     seen = SHARED.sightings[(tag >> 32) % SIGHTINGS]
     is_same = seen.tag == tag
@@ -94,8 +95,3 @@ def _in_any_form(call: Call) -> Call:
     if options.kernel_size == spatial:
         options = options._replace(kernel_size=(), stride=())
     return kind_of(call._replace(operator=call.operator._replace(form=Form.ATEN), options=options))
-
-
-def _tensors(call: Call) -> list[Layout]:
-    """In ATen's order."""
-    return [it for it in (call.grad_output, call.input, call.winners, call.weight, call.bias) if it]

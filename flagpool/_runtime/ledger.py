@@ -10,6 +10,7 @@ from flagpool._ops.operators import OPERATORS
 from flagpool._runtime.executable import Executable
 from flagpool._runtime.native import replay
 from flagpool._runtime.native.layout import SHARED, SLOTS
+from flagpool._runtime.resizing import Pattern
 
 UNLISTED = ""  # as the reason for a call that is none of flagpool's business
 
@@ -38,6 +39,8 @@ class Entry:
     slot: int = -1  # under which replay knows it, and counts its replays
     runs: int = 0  # in Python
     recomputed: tuple[Call, ...] = ()  # the latest sizes of its kind that were due for a plan inside a backward
+    patterns: tuple[Pattern, ...] = ()  # if it stands for the new sizes of a kind that repay a plan
+    resized_from: "Entry | None" = None  # the one that has the pattern of its plan
     _tallied_replays: int = 0
     _uses_at_last_look: int = 1
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -12,21 +13,24 @@ from flagpool._ops import stock
 from flagpool._ops.calls import ADDRESSABLE, Call, Declined
 from flagpool._ops.contract import describe
 from flagpool._ops.operators import Form
+from flagpool._problem.problem import Problem
 from flagpool._runtime.executable import Executable
 from flagpool._runtime.hardware import hardware
 from flagpool._runtime.history import History, Sizes, cells_of, has_recurred, kind_of
 from flagpool._runtime.ledger import UNLISTED, Entry, Ledger
 from flagpool._runtime.native.layout import Recurrence
+from flagpool._runtime.resizing import Pattern, Planned, resized, shared_part
 from flagpool._schedule.plan import Plan
 from flagpool._schedule.reuse import Planner
 
 AS_FAST = "PyTorch's kernel is about as fast"
 FLEETING = "its sizes keep changing, and it would not repay planning"
 
-# What a new size of a known class costs the host inside a program, where the CPU's caches are cold. A loop that does
-# nothing else takes less than half of it.
-PLANNING_SECONDS = 1e-3
+# What a new size of a known kind costs the host in Python, inside a program, where the CPU's caches are cold. Replay
+# takes far less for a pool. The choice is the same with it and without, so that the bits are.
+POOL_SECONDS, FILTER_SECONDS = 3e-4, 1e-3
 
+_MOST_PATTERNS = 32  # of one kind
 _MOST_RECOMPUTED = 16
 
 _log = logging.getLogger("flagpool")
@@ -70,11 +74,15 @@ class Policy:
     def _new_entry(self, call: Call, may_defer: bool) -> Entry:
         try:
             if call.input.device.type not in self.saves_time_on or _must_be_tailored(call):
-                return self._planned(call, is_tailored=True)
-            kind = self.ledger.entries.get(kind_of(call))
+                return self._planned(call, Sizes.FIXED)
+            like = self.ledger.entries.get(shared_part(call, key := kind_of(call)))
+            if like and (executable := resized(like.patterns, call)):
+                like.runs += 1
+                return Entry(call, executable, None, resized_from=like)
+            kind = self.ledger.entries.get(key)
             if may_defer and _can_wait(call) and (kind := kind or self._fleeting(call)) and self._stays(call, kind):
                 return kind
-            entry = self._planned(call, is_tailored=self.history.sizes(call) == Sizes.FIXED)
+            entry = self._planned(call, self.history.sizes(call))
         except Declined as reason:
             return self.ledger.add(Entry(call, None, str(reason)))
         self.history.add(entry)
@@ -103,9 +111,10 @@ class Policy:
     def _is_trained(self, call: Call) -> bool:
         return call.weight is not None and call.weight.shape in self.trained_shapes
 
-    def _planned(self, call: Call, is_tailored: bool) -> Entry:
+    def _planned(self, call: Call, sizes: Sizes) -> Entry:
         if self._is_trained(call):
             return self.ledger.add(Entry(call, None, UNLISTED))
+        is_tailored = sizes == Sizes.FIXED
         problem, results = describe(call._replace(has_any_size=not is_tailored))
         device, made = hardware(call.input.device).device, Plan()
         must_gain = call.weight is not None and call.input.device.type in self.saves_time_on
@@ -115,8 +124,33 @@ class Policy:
             made = (self.planner.tailored if is_tailored else self.planner.reused)(problem, device)
         if problem and must_gain and not stock.is_clearly_slower(call, problem, made, device):
             return self.ledger.add(Entry(call, None, AS_FAST))
+        like = None
+        if problem and sizes == Sizes.FLEETING and not call.outs:
+            like = self._add_a_pattern(call, self.planner.again(problem, device, made))
         _log.debug("planned %s%s: %s", call, "" if is_tailored else ", as one of many sizes", made)
-        return self.ledger.add(Entry(call, Executable(made, results), None, is_tailored=is_tailored))
+        return self.ledger.add(Entry(call, Executable(made, results), None, is_tailored=is_tailored, resized_from=like))
+
+    def _add_a_pattern(self, call: Call, alike: Callable[[Problem], Plan | None]) -> Entry | None:
+        """For the sizes near this one that are not left to stock. Near a filter that gains, the others do too."""
+        kind = self.ledger.entries.get(kind_of(call))
+        most_cells = kind.most_cells if kind and _can_wait(call) else 0
+
+        def plan(call: Call) -> Planned | None:
+            if cells_of(call) <= most_cells:
+                return None
+            problem, results = describe(call._replace(has_any_size=True))
+            return (made, results) if problem and (made := alike(problem)) else None
+
+        like = self.ledger.entries.get(key := shared_part(call, kind_of(call)))
+        if len(like.patterns if like else ()) < _MOST_PATTERNS and (pattern := Pattern.of(call, plan)):
+            like = like or self.ledger.add(Entry(key, None, None))
+            like.patterns += (pattern,)
+            return like
+        return None
+
+
+def planning_seconds(call: Call) -> float:
+    return FILTER_SECONDS if call.weight else POOL_SECONDS
 
 
 def is_capturing(call: Call) -> bool:
@@ -135,7 +169,7 @@ def _most_cells(call: Call) -> int:
     except Declined:
         problem = None
     saved = stock.seconds_saved(call, problem, hardware(call.input.device).device) if problem else 0
-    return math.ceil(min(cells_of(call) * PLANNING_SECONDS / saved, ADDRESSABLE)) if saved > 0 else ADDRESSABLE
+    return math.ceil(min(cells_of(call) * planning_seconds(call) / saved, ADDRESSABLE)) if saved > 0 else ADDRESSABLE
 
 
 def _can_wait(call: Call) -> bool:

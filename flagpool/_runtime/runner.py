@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flagpool._ops import stock
-from flagpool._ops.calls import INVALID, Call, Declined
+from flagpool._ops.calls import INVALID, TENSORS, Call, Declined
 from flagpool._ops.contract import backward_of, describe
 from flagpool._ops.layouts import Layout
 from flagpool._ops.operators import Form, Operator, Options
@@ -54,12 +54,11 @@ def layout(tensor: Tensor) -> Layout:
 def call_of(operator: Operator, arguments: dict[str, Any], keep_layout: bool, takes_masks: bool = False) -> Call:
     """From ATen's arguments, by name. The input of a backward may be just its layout."""
     tensors: dict[str, Any] = {
-        name: layout(it) if isinstance(it, Tensor) else it for name, it in arguments.items() if name in _TENSORS
+        name: layout(it) if isinstance(it, Tensor) else it for name, it in arguments.items() if name in TENSORS
     }
     return Call(operator, Options.among(arguments), **tensors, keep_layout=keep_layout, takes_masks=takes_masks)
 
 
-_TENSORS = frozenset(("input", "grad_output", "winners", "weight", "bias"))
 _READ = {SRC_WINNERS: "winners", WEIGHTS: "weight", BIAS: "bias"}  # beside the source
 
 
@@ -86,10 +85,21 @@ def run(call: Call, arguments: dict[str, Any], outs: Sequence[Tensor] = (), name
             replay.remember_stock(entry.slot, entry.most_cells)
         return None
     _count(call, None, inputs)
-    if _awaits(name, entry):
+    like = entry.resized_from if _replay_can_resize(call, name) else None
+    if _awaits(name, like or entry):
         passed = [each for each, value in arguments.items() if isinstance(value, Tensor)]
-        replay.remember(entry.slot, executable, {role: passed.index(each) for role, each in names.items()})
+        places = {role: passed.index(each) for role, each in names.items()}
+        if like:
+            replay.remember_patterns(like.slot, like.patterns, places)
+            entry.resized_from = None  # if it comes again, then in a mode where replay takes no patterns
+        else:
+            replay.remember(entry.slot, executable, places)
     return results
+
+
+def _replay_can_resize(call: Call, name: str) -> bool:
+    """Only ATen can tell the layout of a filter's result, and a custom operator has sizes among its other arguments."""
+    return name.startswith("aten::") and not call.weight and not RUNTIME.observer
 
 
 def _stock_can_stand_in(call: Call, name: str) -> bool:

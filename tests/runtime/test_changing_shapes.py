@@ -96,7 +96,7 @@ def test_a_size_that_comes_seldom_is_planned_in_the_end(route):
 
 
 def test_a_size_that_repays_its_planning_gets_it(route, monkeypatch):
-    monkeypatch.setattr(stock, "seconds_saved", lambda call, problem, _: problem.inputs / 400 * policy.PLANNING_SECONDS)
+    monkeypatch.setattr(stock, "seconds_saved", lambda call, problem, _: problem.inputs / 400 * policy.POOL_SECONDS)
     with enable():
         churn(POOLS["average"])
         POOLS["average"](image(41))

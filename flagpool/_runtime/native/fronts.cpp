@@ -390,9 +390,12 @@ void withdraw(const char* name, const char* key) { registrations.erase(std::stri
 // The form that is wanted, if this thread's call of that operator came through a front. Otherwise -1.
 int64_t missed(const char* name) { return miss && miss->name == name ? static_cast<int64_t>(miss->form) : -1; }
 
-// What to do the next time that the call comes which was `missed`.
-void remember(Plan* plan) {
-  if (miss && !miss->key.empty()) table.add(*plan, (plan->most_cells ? miss->kind : miss->key).view());
+// What to do the next time that the call comes which was `missed`: one plan, or all the patterns of its kind.
+void remember(Plan* plans, int64_t count) {
+  if (!miss || miss->key.empty()) return;
+  Numbers key = plans->most_cells || plans->line_count ? miss->kind : miss->key;
+  if (plans->line_count) key.push_back(kPatterns);
+  table.add(std::make_shared<const Known>(plans, count, key.view()));
 }
 
 void forget(int64_t slot) { table.forget(slot); }

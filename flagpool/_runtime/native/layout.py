@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from flagpool._ops.operators import OPERATORS, Form
+from flagpool._problem import traced
 from flagpool._problem.operands import ROLES
 
 SLOTS = 4096  # calls that are remembered at once
@@ -79,10 +80,14 @@ Step = _struct(
     programs=c_int64,
     threads=c_int64,
     shared_bytes=c_int64,
+    starts_early=c_int64,  # the kernel itself waits for the step before
     pointers=Pointer * len(ROLES),
     parameters=c_char_p,  # as the kernel takes them, with room for its pointers at the start
     parameter_bytes=c_int64,
+    scalars=c_int64,  # among them, after the pointers
+    scalar_bytes=c_int64,
 )
+Line = _struct("Line", **dict.fromkeys(traced.Line._fields, c_int64))
 Plan = _struct(
     "Plan",
     slot=c_int64,
@@ -95,6 +100,10 @@ Plan = _struct(
     dtypes=c_int64 * MOST_RESULTS,
     step_count=c_int64,
     steps=POINTER(Step),
+    line_count=c_int64,  # with any, it is a pattern: its sizes, offsets and scalars are the numbers of registers
+    lines=POINTER(Line),
+    register_count=c_int64,
+    registers=POINTER(c_int64),
 )
 
 FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the parameters. `fronts.cpp` says what each does
@@ -103,7 +112,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the parameters. `f
     "front": (c_char_p, POINTER(Site)),
     "withdraw": (None, c_char_p, c_char_p),
     "missed": (c_int64, c_char_p),
-    "remember": (None, POINTER(Plan)),
+    "remember": (None, POINTER(Plan), c_int64),
     "forget": (None, c_int64),
 }
 
@@ -112,8 +121,9 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(SHARED))  # other threads may still 
 
 
 def declarations() -> str:
-    lines = [f"enum class {kind.__name__} : int64_t {{{_members(kind)}}};" for kind in (Form, Memory, Recurrence)]
-    for struct in (Sighting, Shared, Driver, Site, Pointer, Step, Plan):
+    kinds = Form, Memory, Recurrence, traced.Operation
+    lines = [f"enum class {kind.__name__} : int64_t {{{_members(kind)}}};" for kind in kinds]
+    for struct in (Sighting, Shared, Driver, Site, Pointer, Step, Line, Plan):
         lines.append(f"struct {struct.__name__} {{{''.join(_declared(*field) + ';' for field in struct._fields_)}}};")
     for name, (result, *parameters) in FUNCTIONS.items():
         lines.append(f'extern "C" {_declared(name, result)}({", ".join(_declared("", each) for each in parameters)});')

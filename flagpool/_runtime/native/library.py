@@ -16,7 +16,7 @@ from flagpool._runtime.background import can_start_helpers, start_helper
 from flagpool._runtime.native import builder, layout
 
 _FOLDER = Path(__file__).parent
-_SOURCES = [_FOLDER / name for name in ("fronts.cpp", "nodes.h", "plans.h")]
+_SOURCES = [_FOLDER / name for name in ("fronts.cpp", "nodes.h", "plans.h", "tapes.h")]
 
 
 @functools.cache

@@ -10,14 +10,16 @@
 #include <cstring>
 #include <mutex>
 
-namespace flagpool {
+#include "tapes.h"
 
-FLAGPOOL_DECLARATIONS  // from layout.py
+namespace flagpool {
 
 namespace {
 
 Shared* shared;
 Driver driver;
+
+constexpr int64_t kPatterns = -2;  // ends the key of a kind's patterns
 
 using Results = at::Tensor[std::extent_v<decltype(Plan::dtypes)>];
 
@@ -39,7 +41,7 @@ struct Call {
     Numbers key = options;
     for (const at::Tensor* tensor : tensors) {
       key.add(tensor->sizes()), key.add(tensor->strides());
-      key.push_back(type_of(*tensor) | reinterpret_cast<uintptr_t>(tensor->const_data_ptr()) % 16 == 0);
+      key.push_back(type_of(*tensor) | is_aligned(*tensor));
     }
     return key;
   }
@@ -87,12 +89,21 @@ struct Call {
 
 // A Plan with copies of all that it points to.
 struct Known : Plan {
-  Known(const Plan& plan, std::string_view key) : Plan(plan), key(key), own_steps(plan.steps, plan.steps + plan.step_count) {
+  Known(const Plan* plans, int64_t count, std::string_view key)
+      : Plan(*plans),
+        key(key),
+        own_steps(steps, steps + step_count),
+        own_lines(lines, lines + line_count),
+        own_registers(registers, registers + register_count),
+        next(count > 1 ? std::make_unique<const Known>(plans + 1, count - 1, key) : nullptr) {
     for (const Step& step : own_steps) parameters.emplace_back(step.parameters, step.parameter_bytes);
   }
 
   const std::string key;
   const std::vector<Step> own_steps;
+  const std::vector<Line> own_lines;
+  const Registers own_registers;
+  const std::unique_ptr<const Known> next;  // of the patterns of a kind
   std::vector<std::string> parameters;
 };
 
@@ -104,10 +115,14 @@ struct Table {
     return found == by_key.end() ? nullptr : found->second;
   }
 
-  void add(const Plan& plan, std::string_view key) {
-    const auto known = std::make_shared<const Known>(plan, key);
+  void add(std::shared_ptr<const Known> known) {
     std::lock_guard guard(lock);
-    if (by_key.emplace(known->key, known).second) by_slot[plan.slot].push_back(known);
+    if (const auto old = by_key.extract(known->key)) {
+      auto& others = by_slot[old.mapped()->slot];
+      others.erase(std::find(others.begin(), others.end(), old.mapped()));
+    }
+    by_key.emplace(known->key, known);
+    by_slot[known->slot].push_back(known);
   }
 
   void forget(int64_t slot) {
@@ -134,30 +149,47 @@ bool find_stream(const at::Tensor& tensor, void** stream) {
   return !tensor.is_cuda() || !reinterpret_cast<int (*)(int32_t, void**)>(driver.stream_of)(tensor.get_device(), stream);
 }
 
-bool launch(const Step& step, void* parameters, void* stream) {
-  using Launch = int(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
+// As CUDA's CUlaunchAttribute and CUlaunchConfig.
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+constexpr int kProgrammaticStreamSerialization = 6;
+
+bool launch(const Step& step, unsigned programs, void* parameters, void* stream) {
   size_t size = step.parameter_bytes;
   void* extra[] = {reinterpret_cast<void*>(1), parameters, reinterpret_cast<void*>(2), &size, nullptr};
-  const auto launch_kernel = reinterpret_cast<Launch*>(driver.launch);
-  return !launch_kernel(step.function, step.programs, 1, 1, step.threads, 1, 1, step.shared_bytes, stream, nullptr, extra);
+  LaunchAttribute early{kProgrammaticStreamSerialization, {1}};
+  const unsigned threads = step.threads, shared_bytes = step.shared_bytes;
+  const LaunchConfig config{{programs, 1, 1}, {threads, 1, 1}, shared_bytes, stream, &early, step.starts_early != 0};
+  return !reinterpret_cast<int (*)(const LaunchConfig*, void*, void**, void**)>(driver.launch)(&config, step.function, nullptr, extra);
 }
 
 // False leaves the call to Python: it hands back one that has no memory for its buffers, and gives a new thread
 // the CUDA context without which a launch fails.
-bool repeat(const Known& plan, const Call& call, Results& finished) {
+bool repeat(const Known& plan, const Call& call, const Registers& registers, Results& finished) {
+  const auto value = [&](int64_t number) { return registers.empty() ? number : registers[number]; };
   const at::Tensor& first = *call.tensors[0];
   c10::DeviceGuard device(first.device());
   const void* bases[static_cast<int>(Memory::COUNT)] = {};
   for (size_t i = 0; i < call.tensors.size(); ++i) bases[static_cast<int>(Memory::INPUTS) + i] = call.tensors[i]->const_data_ptr();
+  at::DimVector shape, strides;
+  for (int i = 0; i < plan.dims; ++i) shape.push_back(value(plan.shape[i])), strides.push_back(value(plan.strides[i]));
   Results results;
   for (int i = 0; i < plan.results; ++i) {
-    results[i] = empty(first, {plan.shape, size_t(plan.dims)}, {plan.strides, size_t(plan.dims)}, kDtypes[plan.dtypes[i]]);
+    results[i] = empty(first, shape, strides, kDtypes[plan.dtypes[i]]);
     bases[static_cast<int>(Memory::RESULTS) + i] = results[i].const_data_ptr();
   }
   at::Tensor scratch;
-  if (plan.scratch_bytes) {
+  if (value(plan.scratch_bytes)) {
     try {
-      scratch = empty(first, {plan.scratch_bytes}, {1}, at::kByte);
+      scratch = empty(first, {value(plan.scratch_bytes)}, {1}, at::kByte);
     } catch (const c10::OutOfMemoryError&) {
       return false;
     }
@@ -167,12 +199,18 @@ bool repeat(const Known& plan, const Call& call, Results& finished) {
   if (!find_stream(first, &stream)) return false;
   for (int i = 0; i < plan.step_count; ++i) {
     c10::SmallVector<char, 1024> parameters(plan.parameters[i].begin(), plan.parameters[i].end());
+    const Step& step = plan.own_steps[i];
     char* next = parameters.data();
-    for (const Pointer& pointer : plan.own_steps[i].pointers) {
-      const uintptr_t address = reinterpret_cast<uintptr_t>(bases[pointer.memory]) + pointer.offset;
+    for (const Pointer& pointer : step.pointers) {
+      const uintptr_t address = reinterpret_cast<uintptr_t>(bases[pointer.memory]) + value(pointer.offset);
       next = static_cast<char*>(std::memcpy(next, &address, sizeof address)) + sizeof address;
     }
-    if (!launch(plan.own_steps[i], parameters.data(), stream)) return false;
+    for (int j = 0; j < step.scalars && !registers.empty(); ++j, next += step.scalar_bytes) {
+      int64_t number = 0;  // CUDA's hosts are all little-endian
+      std::memcpy(&number, next, step.scalar_bytes);
+      std::memcpy(next, &registers[number], step.scalar_bytes);
+    }
+    if (!launch(step, value(step.programs), parameters.data(), stream)) return false;
   }
   std::swap(results, finished);
   return true;
@@ -201,24 +239,36 @@ bool is_capturing(const at::Tensor& tensor) {
   return !find_stream(tensor, &stream) || reinterpret_cast<int (*)(void*, int*)>(driver.is_capturing)(stream, &status) || status;
 }
 
-// For a new size: the entry of its kind, if Python would leave it to stock.
-std::shared_ptr<const Known> find_fleeting(const Call& call) {
-  const auto kind = table.find(call.kind().view());
-  if (!kind || at::globalContext().deterministicAlgorithms() || is_capturing(*call.tensors[0])) return nullptr;
-  int64_t cells = 0;
-  for (const at::Tensor* tensor : call.tensors) cells = std::max(cells, tensor->numel());
-  return cells <= kind->most_cells && !has_recurred(call, *kind, cells) ? kind : nullptr;
+enum class Outcome { DONE, FOR_STOCK, FOR_PYTHON };
+
+Outcome counted(const Known& known, const Call& call, const Registers& registers, Results& results) {
+  if (known.results && !repeat(known, call, registers, results)) return Outcome::FOR_PYTHON;
+  __atomic_fetch_add(&shared->replays[known.slot], 1, __ATOMIC_RELAXED);
+  return known.results ? Outcome::DONE : Outcome::FOR_STOCK;
 }
 
-enum class Outcome { DONE, FOR_STOCK, FOR_PYTHON };
+// As `_new_entry` in `policy.py`: by a pattern of its kind, or else by stock.
+Outcome replay_a_new_size(const Call& call, Results& results) {
+  Numbers key = call.kind();
+  const auto kind = table.find(key.view());
+  key.push_back(kPatterns);
+  const auto patterns = table.find(key.view());
+  if (!(kind || patterns) || at::globalContext().deterministicAlgorithms() || is_capturing(*call.tensors[0])) return Outcome::FOR_PYTHON;
+  for (const Known* pattern = patterns.get(); pattern; pattern = pattern->next.get()) {
+    Registers registers = pattern->own_registers;
+    const Played played = play(pattern->own_lines, call.tensors, registers);
+    if (played != Played::OTHER_BRANCH) return played == Played::WHOLE ? counted(*pattern, call, registers, results) : Outcome::FOR_PYTHON;
+  }
+  int64_t cells = 0;
+  for (const at::Tensor* tensor : call.tensors) cells = std::max(cells, tensor->numel());
+  const bool stays = kind && cells <= kind->most_cells && !has_recurred(call, *kind, cells);
+  return stays ? counted(*kind, call, {}, results) : Outcome::FOR_PYTHON;
+}
 
 Outcome replay(const Call& call, Results& results) {
   if (!call.has_key || shared->is_watched) return Outcome::FOR_PYTHON;
-  auto known = table.find(call.key().view());
-  if (!known) known = find_fleeting(call);
-  if (!known || (known->results && !repeat(*known, call, results))) return Outcome::FOR_PYTHON;
-  __atomic_fetch_add(&shared->replays[known->slot], 1, __ATOMIC_RELAXED);
-  return known->results ? Outcome::DONE : Outcome::FOR_STOCK;
+  const auto known = table.find(call.key().view());
+  return known ? counted(*known, call, {}, results) : replay_a_new_size(call, results);
 }
 
 }  // namespace

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from flagpool._runtime.background import in_background
 from flagpool._runtime.executable import RESULTS, Executable
 from flagpool._runtime.native import layout, library
 from flagpool._runtime.native.layout import Memory
+from flagpool._runtime.resizing import Pattern
 from flagpool._schedule.plan import SCRATCH
 
 _POINTER_BYTES = 8
@@ -29,6 +30,7 @@ class Loaded(NamedTuple):
     threads: int
     shared_bytes: int
     unused_pointers: int = 0  # that Triton adds after the kernel's own parameters
+    starts_early: bool = False
 
 
 @dataclass
@@ -72,7 +74,7 @@ def load() -> bool:
     STATE.has_news = False
     if not STATE.functions and _driver() and not obstacle() and (functions := library.opened()):
         stream_of = ctypes.CDLL("libtorch_cuda.so").aoti_torch_get_current_cuda_stream
-        connect(functions, (_driver().cuLaunchKernel, stream_of, _driver().cuStreamIsCapturing), _loaded_on_cuda)
+        connect(functions, (_driver().cuLaunchKernelEx, stream_of, _driver().cuStreamIsCapturing), _loaded_on_cuda)
     return bool(STATE.functions)
 
 
@@ -92,25 +94,45 @@ def missed(name: str) -> Form | None:
 
 def remember(slot: int, executable: Executable, inputs: dict[int, int]) -> None:
     """For the call that was `missed`. `inputs` gives each role's place among the tensors that were passed."""
+    if plan := _plan(slot, executable, inputs):
+        STATE.functions.remember(plan, 1)
+
+
+def remember_patterns(slot: int, patterns: Sequence[Pattern], inputs: dict[int, int]) -> None:
+    """Likewise, for all the new sizes of its kind."""
+    plans = [_plan(slot, executable, inputs) for _, executable in patterns]
+    for plan, (tape, _) in zip(plans, patterns, strict=True):
+        if plan is None:
+            return
+        plan.line_count, plan.lines = len(tape.lines), (layout.Line * len(tape.lines))(*tape.lines)
+        plan.register_count = len(tape.registers)
+        plan.registers = (ctypes.c_int64 * len(tape.registers))(*tape.registers)
+    STATE.functions.remember((layout.Plan * len(plans))(*plans), len(plans))
+
+
+def _plan(slot: int, executable: Executable, inputs: dict[int, int]) -> Any:
     assert STATE.loaded_step
     memories = {role: Memory.INPUTS + place for role, place in inputs.items()} | {SCRATCH: Memory.SCRATCH}
     memories |= {role: Memory.RESULTS + place for place, role in enumerate(RESULTS)}
     steps = (layout.Step * len(executable.plan.steps))()
     for i, (launch, pointers) in enumerate(executable.plan.steps):
         if (loaded := STATE.loaded_step(executable, i)) is None:
-            return
+            return None
         parameters = _parameters(launch, loaded.unused_pointers)
         steps[i] = layout.Step(
             function=loaded.function,
             programs=launch.programs,
             threads=loaded.threads,
             shared_bytes=loaded.shared_bytes,
+            starts_early=loaded.starts_early,
             pointers=tuple([(memories.get(tensor, Memory.NOWHERE), offset) for tensor, offset in pointers]),
             parameters=parameters,
             parameter_bytes=len(parameters),
+            scalars=len(launch.scalars),
+            scalar_bytes=8 if launch.kernel.spec.wide else 4,
         )
     results = executable.results
-    plan = layout.Plan(
+    return layout.Plan(
         slot=slot,
         scratch_bytes=executable.plan.scratch_bytes,
         dims=len(results[0].shape),
@@ -121,12 +143,11 @@ def remember(slot: int, executable: Executable, inputs: dict[int, int]) -> None:
         step_count=len(steps),
         steps=steps,
     )
-    STATE.functions.remember(plan)
 
 
 def remember_stock(slot: int, most_cells: int) -> None:
     """Likewise: the call goes to the kernel beneath."""
-    STATE.functions.remember(layout.Plan(slot=slot, results=0, most_cells=most_cells))
+    STATE.functions.remember(layout.Plan(slot=slot, results=0, most_cells=most_cells), 1)
 
 
 def forget(slot: int) -> None:
@@ -161,7 +182,7 @@ def checked(facts: launching.PlainLaunch, scalars: int, wide: bool) -> Loaded | 
     sizes += [_POINTER_BYTES] * unused
     if not 0 <= unused <= 2 or found != [(sum(sizes[:i]), size) for i, size in enumerate(sizes)]:
         return None
-    return Loaded(facts.function, 32 * facts.warps, facts.shared_bytes, unused)
+    return Loaded(facts.function, 32 * facts.warps, facts.shared_bytes, unused, facts.starts_early)
 
 
 def _places(function: int) -> list[tuple[int, int]]:
