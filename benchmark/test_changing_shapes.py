@@ -1,12 +1,14 @@
 """Jobs whose shapes keep changing. Each has a process and an empty cache of its own."""
 
+import functools
 import gc
 import importlib
+import math
 import multiprocessing
 import os
 import random
 import statistics
-import time
+import timeit
 from concurrent.futures import ProcessPoolExecutor
 
 import psutil
@@ -17,11 +19,9 @@ import flagpool
 from benchmark import timing
 from benchmark.workloads import Workload, scan_shapes
 from flagpool._compare.step import profiled
-from flagpool._ops.contract import describe
 from flagpool._runtime.binaries import BINARIES
-from flagpool._runtime.hardware import hardware
+from flagpool._runtime.policy import Policy
 from flagpool._runtime.runner import RUNTIME
-from flagpool._schedule.reuse import Planner
 
 WARM = 30  # requests
 
@@ -94,7 +94,7 @@ def _job(name, cache, all_are_warm, turn):
         all_are_warm.wait()
     with turn:
         late = list(_timed(requests, count - WARM))
-        kernels, further = len(BINARIES), [next(requests) for _ in range(5)]
+        kernels, further = len(BINARIES), [next(requests) for _ in range(20)]
         estimate = flagpool.compare(lambda: [(request(), torch.cuda.synchronize()) for request in further]).speed_up
     stock, ours = map(sum, zip(*late, strict=True))
     row = {"PyTorch ms": round(stock / len(late) * 1e3, 2), "flagpool ms": round(ours / len(late) * 1e3, 2)}
@@ -113,14 +113,19 @@ def test_jobs(record, tmp_path):
 
 
 def test_a_new_size_of_a_known_class(record):
-    device, planner = hardware(torch.device("cuda:0")).device, Planner()
+    """Planning alone, as Python does it. Then the host's time for a whole call, as replay makes it."""
     for op, options in {"max_pool3d": {"kernel_size": 2}, "adaptive_avg_pool3d": {"output_size": (4, 7, 7)}}.items():
-        times = []
-        for shape in scan_shapes():
-            problem, start = describe(Workload(op, shape, options).call("forward"))[0], time.perf_counter()
-            planner.reused(problem, device)
-            times.append(time.perf_counter() - start)
+        policy, calls = Policy(), [Workload(op, shape, options).call("forward") for shape in scan_shapes()]
+        times = [timeit.timeit(functools.partial(policy.entry, call, may_defer=False), number=1) for call in calls]
         record({"table": "planning", "a new size of": op, "ms": round(statistics.median(times[WARM:]) * 1e3, 2)})
+    storage, times = torch.randn(64 * 96 * 192 * 192, device="cuda"), []
+    with flagpool.enable():
+        for _, _, *sides in scan_shapes():
+            x = storage[: 64 * math.prod(sides)].view(1, 64, *sides)
+            torch.cuda.synchronize()
+            times.append(timeit.timeit(functools.partial(F.adaptive_avg_pool3d, x, 2), number=1))
+    whole_call = round(statistics.median(times[WARM:]) * 1e3, 3)
+    record({"table": "planning", "a new size of": "adaptive_avg_pool3d, the whole call", "ms": whole_call})
 
 
 def _many_shapes():

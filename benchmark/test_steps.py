@@ -1,8 +1,6 @@
 """Whole training steps with fused Adam, stock against flagpool. The losses must agree."""
 
 import functools
-import statistics
-import time
 
 import pytest
 import torch
@@ -24,10 +22,10 @@ PROGRAMS = {  # with the learning rate, and how closely the losses must agree
 
 
 def train(problem, rate, steps=12):
-    """The losses, the median milliseconds of a step after the first three, those of the GPU alone, and the step."""
+    """The losses, the seconds that a step takes the GPU alone, and the step."""
     torch.manual_seed(0)
     parameters, loss = problem()
-    optimizer, losses, times = torch.optim.Adam(parameters, lr=rate, fused=True), [], []
+    optimizer, losses = torch.optim.Adam(parameters, lr=rate, fused=True), []
 
     def step():
         optimizer.zero_grad()
@@ -36,28 +34,23 @@ def train(problem, rate, steps=12):
         optimizer.step()
 
     for _ in range(steps):
-        if timing.THROTTLE.is_on():
-            timing.THROTTLE.wait()
-        start = time.perf_counter()
         step()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    seconds = statistics.median(times[3:]), timing.without_the_host(step)
-    return [value.item() for value in losses], *(round(each * 1e3, 2) for each in seconds), step
+    return [value.item() for value in losses], timing.without_the_host(step), step
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_step(record, name):
     problem, rate, tolerance = PROGRAMS[name]
     run = functools.partial(train, problem, rate)
-    stock_losses, stock, stock_busy, _ = run()
+    stock_losses, stock_busy, _ = run()
     flagpool.report(reset=True)
     with flagpool.enable():
-        losses, ours, busy, step = run()
+        losses, busy, step = run()
     assert flagpool.report()
     assert not any(calls.handed_back for calls in flagpool.report().values())
     assert losses == pytest.approx(stock_losses, rel=tolerance)
-    row = {"PyTorch ms": stock, "flagpool ms": ours, "speed-up": round(stock / ours, 2)}
+    stock, ours, speed_up = timing.paired(step, step, 11, flagpool.enable)
+    row = {"PyTorch ms": round(stock * 1e3, 2), "flagpool ms": round(ours * 1e3, 2), "speed-up": round(speed_up, 2)}
     estimate = {"compare's estimate": round(flagpool.compare(step).speed_up, 2)}
     record({"table": "steps", "program": name, **row, "on the GPU alone": round(stock_busy / busy, 2), **estimate})
 
