@@ -35,6 +35,8 @@ def describe(call: Call) -> tuple[Problem | None, tuple[Layout, ...]]:
         shapes = " and ".join(str(tuple(tensor.shape)) for tensor in (call.grad_output, call.winners) if tensor)
         raise RuntimeError(f"{operator.name}: expected grad_output and indices of shape {pooled_shape}, not {shapes}")
 
+    if operator.form == Form.OFFSETS and offsets_dtype(dims, call.options) == torch.int64:
+        raise Declined("a window that spans over 2^31 cells")  # its offsets would pass for indices
     shape = tuple(image.shape) if operator.backward else pooled_shape
     strides = dense_strides(shape, innermost_channels(operator, image, call.keep_layout))
     dtypes = [image.dtype]

@@ -135,6 +135,17 @@ def test_dtypes(dtype):
     check(Case(*CALLS[1], dtype=dtype, wants=()))
 
 
+def test_a_window_whose_offsets_would_pass_for_indices_is_handed_back():
+    def gradient(x):
+        y = F.max_pool2d(x.requires_grad_(), (3, 2), (3, 2**30 + 1), (1, 0), (7, 2**30 - 1), ceil_mode=True)
+        return torch.autograd.grad(y, x, y.detach())[0]
+
+    x = torch.randn(1, 1, 28, 5)
+    ours = flagpool.enable()(gradient)(x.to(DEVICE, copy=True))
+    torch.testing.assert_close(ours.cpu(), gradient(x.double()).float())
+    assert set(flagpool.report()["max_pool2d_with_indices"].handed_back) == {"a window that spans over 2^31 cells"}
+
+
 def test_unbatched_max_pool3d_keeps_innermost_channels():
     values = torch.randn(4, 4, 4, 4)
     with flagpool.enable():
