@@ -51,7 +51,7 @@ _VOLUME = _Kernels(_Prices(15, 1), _Prices(145, 5))  # one filter of one channel
 _DEPTHWISE = _Kernels(_Prices(7, 0.26), _Prices(6.6, 0.4))
 _TUNED_SIDE, _MANY_FILTERS = 7, 8
 _TENSOR_CORE_FILTERS = 32  # from which each further one comes nearly free
-_MARGIN, _WORTH_COMPILING = 1.25, 3e-6
+_MARGIN, _WORTH_COMPILING = 1.35, 3e-6
 
 
 def needs_no_help(call: Call) -> bool:
