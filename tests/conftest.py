@@ -3,6 +3,7 @@ import torch
 
 import flagpool
 from flagpool._runtime.history import History
+from flagpool._runtime.native.layout import SHARED
 from flagpool._runtime.runner import RUNTIME
 from flagpool._schedule.reuse import Planner
 from tests import cases, routes
@@ -17,7 +18,7 @@ def _clean_slate(request, monkeypatch):
     monkeypatch.setattr(RUNTIME.policy, "saves_time_on", (cases.DEVICE,) if has_own_choices else ())
     if has_own_choices:
         RUNTIME.ledger.clear()
-        RUNTIME.policy.history, RUNTIME.policy.planner = History(), Planner()
+        RUNTIME.policy.history, RUNTIME.policy.planner, SHARED.early_count = History(), Planner(), 0
     yield
     left_on = flagpool.is_enabled()
     flagpool.disable()

@@ -11,7 +11,7 @@ from flagpool._ops.operators import Form, Operator
 from flagpool._problem.strides import suggests_channels_last
 from flagpool._problem.traced import greatest
 from flagpool._runtime.ledger import Entry
-from flagpool._runtime.native.layout import SHARED, SIGHTINGS, Recurrence
+from flagpool._runtime.native.layout import SHARED, SIGHTINGS, SLOTS, Recurrence
 
 _SETTLED = 64  # uses, after which a size is one of the program's own. A network may repeat a passing one in each block
 _NEAR = 1.9  # the levels of a pyramid differ by more than this, in cells and along some axis
@@ -68,9 +68,7 @@ class History:
 
 def has_recurred(call: Call, kind: Entry) -> bool:
     """Or else notes that it has come once more. `plans.h` does the same in the same table, so either may see a call."""
-    tag = kind.slot
-    for size in itertools.chain(*[tensor.shape for tensor in call.tensors.values()]):
-        tag = (tag + size) * Recurrence.MULTIPLIER % 2**63
+    tag = _tag(call, kind.slot)
     seen = SHARED.sightings[(tag >> 32) % SIGHTINGS]
     is_same = seen.tag == tag
     streak = 1 + seen.streak * (is_same and SHARED.sighted - seen.at <= Recurrence.GAP)
@@ -80,6 +78,18 @@ def has_recurred(call: Call, kind: Entry) -> bool:
     SHARED.sighted += 1
     seen.tag, seen.at, seen.streak, seen.credit = tag, SHARED.sighted, streak, credit
     return False
+
+
+def note_as_early(call: Call) -> None:
+    """It was planned before replay was there, which must not take it for a new size of its kind."""
+    SHARED.early[SHARED.early_count % SLOTS] = _tag(call, 0)
+    SHARED.early_count += 1
+
+
+def _tag(call: Call, tag: int) -> int:
+    for size in itertools.chain(*[tensor.shape for tensor in call.tensors.values()]):
+        tag = (tag + size) * Recurrence.MULTIPLIER % 2**63
+    return tag
 
 
 def _are_near(one: tuple[int, ...], other: tuple[int, ...]) -> bool:

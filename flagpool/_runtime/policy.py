@@ -16,8 +16,9 @@ from flagpool._ops.operators import Form
 from flagpool._problem.problem import Problem
 from flagpool._runtime.executable import Executable
 from flagpool._runtime.hardware import hardware
-from flagpool._runtime.history import History, Sizes, cells_of, has_recurred, kind_of
+from flagpool._runtime.history import History, Sizes, cells_of, has_recurred, kind_of, note_as_early
 from flagpool._runtime.ledger import UNLISTED, Entry, Ledger
+from flagpool._runtime.native import replay
 from flagpool._runtime.native.layout import Recurrence
 from flagpool._runtime.resizing import Pattern, Planned, resized, shared_part
 from flagpool._schedule.plan import Plan
@@ -56,6 +57,8 @@ class Policy:
             return found
         start = time.perf_counter()
         entry = self._new_entry(call, may_defer)
+        if entry.call is call and not entry.resized_from and not replay.STATE.functions:
+            note_as_early(call)
         self.seconds_planning += time.perf_counter() - start
         return entry
 
@@ -78,7 +81,7 @@ class Policy:
             like = self.ledger.entries.get(shared_part(call, key := kind_of(call)))
             if like and (executable := resized(like.patterns, call)):
                 like.runs += 1
-                return Entry(call, executable, None, resized_from=like)
+                return self.ledger.add(Entry(call, executable, None, resized_from=like))
             kind = self.ledger.entries.get(key)
             if may_defer and _can_wait(call) and (kind := kind or self._fleeting(call)) and self._stays(call, kind):
                 return kind

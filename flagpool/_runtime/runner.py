@@ -85,15 +85,12 @@ def run(call: Call, arguments: dict[str, Any], outs: Sequence[Tensor] = (), name
             replay.remember_stock(entry.slot, entry.most_cells)
         return None
     _count(call, None, inputs)
-    like = entry.resized_from if _replay_can_resize(call, name) else None
-    if _awaits(name, like or entry):
+    if _awaits(name, entry):
         passed = [each for each, value in arguments.items() if isinstance(value, Tensor)]
         places = {role: passed.index(each) for role, each in names.items()}
-        if like:
+        replay.remember(entry.slot, executable, places)
+        if (like := entry.resized_from) and _replay_can_resize(call, name) and RUNTIME.ledger.holds(like):
             replay.remember_patterns(like.slot, like.patterns, places)
-            entry.resized_from = None  # if it comes again, then in a mode where replay takes no patterns
-        else:
-            replay.remember(entry.slot, executable, places)
     return results
 
 

@@ -16,6 +16,8 @@ from benchmark.filters import Filter
 from flagpool._ops import stock
 from flagpool._ops.calls import Declined
 from flagpool._ops.contract import describe
+from flagpool._runtime import policy
+from flagpool._runtime.native import replay
 from flagpool._runtime.resizing import Pattern, resized
 from flagpool._runtime.runner import RUNTIME
 from flagpool._schedule import reuse
@@ -113,6 +115,34 @@ def test_a_size_that_takes_another_branch_gets_a_pattern_of_its_own(native):
             results = pool(others[2]), pool(aligned := image(15))
     assert [len(entry.patterns) for entry in RUNTIME.ledger.entries.values() if entry.patterns] == [2]
     torch.testing.assert_close(results, (pool(others[2]), pool(aligned)))
+
+
+@pytest.mark.own_choices
+@pytest.mark.usefixtures("_every_size_repays")
+def test_a_resized_size_that_stays_is_not_resized_again(route):
+    def pool(x):
+        return flagpool.functional.avg_pool2d(x, 3, 2, 1)
+
+    *_, x = images = list(map(image, range(12)))
+    results = list(map(pool, images))
+    with mock.patch.object(policy, "resized", side_effect=AssertionError):
+        assert torch.equal(pool(x), results[-1])
+    assert any(entry.resized_from and entry.uses == 2 for entry in RUNTIME.ledger.entries.values())
+
+
+@pytest.mark.own_choices
+@pytest.mark.parametrize("seconds_saved", [0.0, 1.0], ids=["among sizes for stock", "among resized ones"])
+def test_a_size_that_was_planned_before_replay_was_there_keeps_its_plan(seconds_saved, native, monkeypatch):
+    monkeypatch.setattr(stock, "seconds_saved", lambda *_: seconds_saved)
+    pool, early = POOLS["average"], image(11)
+    with flagpool.enable():
+        with mock.patch.object(replay.STATE, "functions", None):
+            pool(early)
+        (entry,) = RUNTIME.ledger.entries.values()
+        for number in (*range(11), 12):
+            pool(image(number))
+        pool(early)
+    assert entry.uses == 2
 
 
 @pytest.mark.gpu

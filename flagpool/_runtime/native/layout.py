@@ -61,6 +61,8 @@ Shared = _struct(
     replays=c_int64 * SLOTS,
     sighted=c_int64,  # in all
     sightings=Sighting * SIGHTINGS,
+    early_count=c_int64,
+    early=c_int64 * SLOTS,  # the tags of the latest sizes that were planned before the library was loaded
 )
 Driver = _struct("Driver", launch=c_void_p, stream_of=c_void_p, is_capturing=c_void_p)
 Site = _struct(  # where a front stands

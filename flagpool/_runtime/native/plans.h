@@ -218,11 +218,16 @@ bool repeat(const Known& plan, const Call& call, const Registers& registers, Res
 
 constexpr int64_t operator+(Recurrence constant) { return static_cast<int64_t>(constant); }
 
-// As `has_recurred` in `history.py`. Threads may race here, and at worst miscount.
-bool has_recurred(const Call& call, const Known& kind, int64_t cells) {
-  uint64_t tag = kind.slot;
+// These two are as in `history.py`.
+uint64_t tag_of(const Call& call, uint64_t tag) {
   for (const at::Tensor* tensor : call.tensors)
     for (const int64_t size : tensor->sizes()) tag = (tag + size) * +Recurrence::MULTIPLIER & INT64_MAX;
+  return tag;
+}
+
+// Threads may race here, and at worst miscount.
+bool has_recurred(const Call& call, const Known& kind, int64_t cells) {
+  const uint64_t tag = tag_of(call, kind.slot);
   Sighting& seen = shared->sightings[(tag >> 32) % std::size(shared->sightings)];
   const bool is_same = seen.tag == tag;
   const int64_t streak = 1 + seen.streak * (is_same && shared->sighted - seen.at <= +Recurrence::GAP);
@@ -230,6 +235,12 @@ bool has_recurred(const Call& call, const Known& kind, int64_t cells) {
   if (streak >= +Recurrence::STREAK || credit >= +Recurrence::CREDIT) return true;
   seen = {static_cast<int64_t>(tag), ++shared->sighted, streak, credit};
   return false;
+}
+
+bool was_planned_early(const Call& call) {
+  const int64_t* first = shared->early;
+  const int64_t* last = first + std::min<int64_t>(shared->early_count, std::size(shared->early));
+  return std::find(first, last, static_cast<int64_t>(tag_of(call, 0))) != last;
 }
 
 bool is_capturing(const at::Tensor& tensor) {
@@ -253,7 +264,8 @@ Outcome replay_a_new_size(const Call& call, Results& results) {
   const auto kind = table.find(key.view());
   key.push_back(kPatterns);
   const auto patterns = table.find(key.view());
-  if (!(kind || patterns) || at::globalContext().deterministicAlgorithms() || is_capturing(*call.tensors[0])) return Outcome::FOR_PYTHON;
+  if (!(kind || patterns) || was_planned_early(call)) return Outcome::FOR_PYTHON;
+  if (at::globalContext().deterministicAlgorithms() || is_capturing(*call.tensors[0])) return Outcome::FOR_PYTHON;
   for (const Known* pattern = patterns.get(); pattern; pattern = pattern->next.get()) {
     Registers registers = pattern->own_registers;
     const Played played = play(pattern->own_lines, call.tensors, registers);
