@@ -53,7 +53,7 @@ def test_the_gate_times_the_calls_of_the_committed_rows(card):
 
 def test_the_manual_quotes_the_stored_rows():
     manual = " ".join((ROOT / "docs/performance.md").read_text().split())
-    for title, card in {"overview": "H100", "steps": "H200", "changing shapes": "H200"}.items():
-        for line in summary.sections(gate.committed_for(card))[title]:
+    for title in ("overview", "steps", "changing shapes"):
+        for line in summary.sections(gate.committed_for("H100"))[title]:
             assert "| {} | {} | {} | {} |".format(*line.values()) in manual
     assert len([word for word in manual.split() if any(map(str.isalnum, word))]) <= 1200

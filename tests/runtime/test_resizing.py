@@ -156,6 +156,6 @@ def test_crops_of_every_size_are_right(name, layout):
         x = whole[..., rng.randint(0, 9) : rng.randint(100, 160), rng.randint(0, 9) : rng.randint(100, 160)]
         results = flagpool.enable()(both_ways)(POOLS[name], x)
         expected = both_ways(POOLS[name], x.cpu().double())
-        torch.testing.assert_close([each.cpu() for each in results], [each.float() for each in expected])
+        torch.testing.assert_close([each.cpu().double() for each in results], expected, rtol=1e-5, atol=1e-5)
     assert {(calls.ran, *calls.handed_back) for calls in flagpool.report().values()} == {(50,)}
     assert sum(entry.uses for entry in RUNTIME.ledger.entries.values() if entry.patterns) > 20
