@@ -65,7 +65,8 @@ def needs_64_bits(t: Tiling) -> bool:
         positions = cells = axis.windows.size + schedule.planes * (a == schedule.plane_axis)
         if a in problem.pooled or along != PLAIN:
             positions = greatest(positions + along.block - 1 + t.overreach * (a == t.walked_axis), t.block_counts[a])
-            cells = greatest(axis.windows.source, axis.windows.span(positions - 1)[1]) - min(axis.windows.first, 0)
+            _, stop = axis.windows.span(positions - 1)
+            cells = greatest(axis.windows.source, stop) - min(axis.windows.first, 0)
             cells += f.span * t.iterations[a] + schedule.vector + along.taps + axis.windows.gap
             largest.append((axis.windows.last - axis.windows.first + axis.windows.scale) * axis.windows.phase)
         for w in filter(None, (axis.windows, axis.counts)):

@@ -22,10 +22,22 @@ class Operation(IntEnum):
     EQUAL, UNEQUAL, LESS, NOT_LESS = range(10, 14)
 
 
-_FUNCTIONS: tuple[Callable[[int, int], int], ...] = (
-    *(operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.lshift),
-    *(lambda number, _: number.bit_length(), math.gcd, max, min, operator.eq, operator.ne, operator.lt, operator.ge),
-)
+_FUNCTIONS: dict[Operation, Callable[[int, int], int]] = {
+    Operation.ADD: operator.add,
+    Operation.SUBTRACT: operator.sub,
+    Operation.MULTIPLY: operator.mul,
+    Operation.DIVIDE: operator.floordiv,
+    Operation.MODULO: operator.mod,
+    Operation.SHIFT: operator.lshift,
+    Operation.BITS: lambda number, _: number.bit_length(),
+    Operation.GCD: math.gcd,
+    Operation.GREATER_OF: max,
+    Operation.LESSER_OF: min,
+    Operation.EQUAL: operator.eq,
+    Operation.UNEQUAL: operator.ne,
+    Operation.LESS: operator.lt,
+    Operation.NOT_LESS: operator.ge,
+}
 
 
 class Line(NamedTuple):

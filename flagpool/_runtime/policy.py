@@ -135,7 +135,7 @@ class Policy:
 
     def _add_a_pattern(self, call: Call, alike: Callable[[Problem], Plan | None]) -> Entry | None:
         """For the sizes near this one that are not left to stock. Near a filter that gains, the others do too."""
-        kind = self.ledger.entries.get(kind_of(call))
+        kind = self.ledger.entries.get(kind_key := kind_of(call))
         most_cells = kind.most_cells if kind and _can_wait(call) else 0
 
         def plan(call: Call) -> Planned | None:
@@ -144,7 +144,7 @@ class Policy:
             problem, results = describe(call._replace(has_any_size=True))
             return (made, results) if problem and (made := alike(problem)) else None
 
-        like = self.ledger.entries.get(key := shared_part(call, kind_of(call)))
+        like = self.ledger.entries.get(key := shared_part(call, kind_key))
         if len(like.patterns if like else ()) < _MOST_PATTERNS and (pattern := Pattern.of(call, plan)):
             like = like or self.ledger.add(Entry(key, None, None))
             like.patterns += (pattern,)

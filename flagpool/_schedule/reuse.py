@@ -58,8 +58,12 @@ class Planner:
         sizes = structure, _rough_sizes(problem)
         known = self._classes.get(sizes)
         made = known.recipe.plan(problem, device) if known else None
-        if known and made and (kernels := self._loaded(made, known.kernels)):
-            return made.sharing(kernels)._replace(seconds=known.seconds_per_cell * problem.inputs)
+        if known and made:
+            made = made._replace(seconds=known.seconds_per_cell * problem.inputs)
+            if made.kernels == known.kernels:
+                return made.sharing(known.kernels)
+            if not self._new_kernels(made):
+                return made
         recipe, made = self._cheapest(problem, device, self._recipes.get(structure, []), must_be_loose=bool(known))
         _put(self._classes, sizes, _Class(recipe, made.kernels, made.seconds / problem.inputs))
         return self._adopted(recipe, made, structure)
@@ -77,9 +81,6 @@ class Planner:
             return fitted.sharing(made.kernels)
 
         return alike
-
-    def _loaded(self, made: Plan, likely: list[Kernel]) -> list[Kernel] | None:
-        return likely if made.kernels == likely else None if self._new_kernels(made) else made.kernels
 
     def _cheapest(
         self, problem: Problem, device: Device, recipes: list[_Recipe], must_be_loose: bool

@@ -24,6 +24,7 @@ from flagpool._schedule import reuse
 from flagpool._schedule.device import H100
 from tests.cases import DEVICE
 from tests.routes import without_python
+from tests.runtime.test_changing_shapes import both_ways
 
 
 def calls_near(workload, direction, rng):
@@ -57,7 +58,8 @@ def test_a_pattern_gives_what_lowering_would(name, caplog):
                 tried += 1
                 if executable := resized((pattern,), call):
                     expected, results = plan(call)
-                    assert (executable.plan[1:3], executable.results) == (expected[1:3], results), call
+                    assert (executable.plan.steps, executable.results) == (expected.steps, results), call
+                    assert executable.plan.scratch_bytes == expected.scratch_bytes, call
                     played += 1
     assert played > 0.6 * tried
 
@@ -69,11 +71,6 @@ POOLS = {
     "global": lambda x: F.adaptive_avg_pool2d(x, 1),
     "passes": lambda x: F.max_pool2d(x, 7, 1, 3, return_indices=True)[0],
 }
-
-
-def both_ways(pool, x):
-    y = pool(x := x.detach().requires_grad_())
-    return y, torch.autograd.grad(y, x, y.detach())[0]
 
 
 def image(number, start=0):
