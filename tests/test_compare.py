@@ -1,4 +1,5 @@
 import random
+import time
 from types import SimpleNamespace
 
 import numpy
@@ -12,7 +13,7 @@ from benchmark.workloads import Workload
 from flagpool._compare import repeating
 from flagpool._compare.comparison import Comparison, Forecast, Row
 from flagpool._compare.repeating import Times
-from flagpool._compare.step import Sighting, Work, filled, from_events, seconds
+from flagpool._compare.step import Sighting, Work, filled, from_events, profiled, seconds
 from flagpool._torch.stock import outline
 from tests.cases import DEVICE, placed, succeeds
 
@@ -133,16 +134,37 @@ def event(name, number, start, end, where=DeviceType.CPU):
     return SimpleNamespace(name=name, id=number, time_range=span, device_type=where, is_user_annotation=False)
 
 
+def opening(end):
+    return [event("cudaDeviceSynchronize", 0, -3000, -2990), event("cudaDeviceSynchronize", 1, 0, end)]
+
+
+@pytest.mark.gpu
+def test_a_sighting_falls_between_the_launches_around_it():
+    def order():
+        x, sightings = torch.zeros(8, device="cuda"), []
+
+        def step():
+            for call in range(4):
+                x.neg_()
+                time.sleep(1e-3)
+                sightings.append(Sighting(time.perf_counter(), call))
+                time.sleep(1e-3)
+
+        return [type(each) for each in profiled(step, sightings)[:8]]
+
+    assert any(order() == [Work, Sighting] * 4 for _ in range(3))  # a busy host can delay the reading of the clock
+
+
 def test_a_graph_counts_with_all_its_kernels():
     kernels = [("relu", 20, 50), ("relu", 40, 60), ("flagpool_mean_gather", 70, 80)]
-    events = [event("cudaDeviceSynchronize", 1, 0, 5), event("cudaGraphLaunch", 2, 10, 15)]
+    events = [*opening(5), event("cudaGraphLaunch", 2, 10, 15)]
     (work,) = from_events(events + [event(name, 2, *span, DeviceType.CUDA) for name, *span in kernels], [])
     assert work.gpu == pytest.approx(50e-6)
 
 
 def test_a_profile_leaves_out_what_the_recording_cost_and_what_happens_only_once():
     launches = {110: "relu", 120: "relu", 400: "flagpool_mean_gather", 460: "relu", 470: "relu", 9000: "cudnn"}
-    events = [event("cudaDeviceSynchronize", 1, 0, 100), event("cudaStreamSynchronize", 2, 9010, 9020)]
+    events = [*opening(100), event("cudaStreamSynchronize", 2, 9010, 9020)]
     for at, name in launches.items():
         events += [event("cudaLaunchKernel", at, at, at + 2), event(name, at, at + 3, at + 8, DeviceType.CUDA)]
     works = filled(from_events(events, [Sighting(330e-6, "pool")]), {"pool": Work(7e-6, 20e-6)})

@@ -26,7 +26,7 @@ from flagpool._runtime.runner import RUNTIME
 from flagpool._torch.state import STATE, Selection
 from flagpool._torch.switch import Switch, enable
 
-_PYTHON_SECONDS = 55e-6  # that a call costs the host without native replay
+_PYTHON_SECONDS, _REPLAY_SECONDS = 75e-6, 1.5e-6  # that each takes the host to hand a new size back
 _MOST_ROWS = 200  # that are timed
 _MOST_SIZES = 8  # of one row. Each of the others is scaled from the nearest of these
 
@@ -116,15 +116,15 @@ class Recording:
         places = {round(i * (len(calls) - 1) / (_MOST_SIZES - 1)) for i in range(_MOST_SIZES)}
         weight = self._weights.get(kind_of(calls[0]))
         samples = {i: timed(calls[i], weight, is_ours=not row.handed_back) for i in places}
-        python_seconds = _PYTHON_SECONDS if replay.obstacle() else 0
-        planning = planning_seconds(calls[0]) if python_seconds or weight is not None else 0  # or replay does it
+        has_replay = not replay.obstacle()
+        planning = 0 if has_replay and weight is None else planning_seconds(calls[0])
         totals, forecasts = [], {}
         for i, (call, count) in enumerate(row.calls.items()):
             nearest = min(samples, key=lambda place: abs(place - i))
             sample = samples[nearest]
             times = sample.gpu.times((bytes_moved(call) + 1) / (bytes_moved(calls[nearest]) + 1))
             stock = Work(sample.stock_host, 0 if row.handed_back else times.stock)
-            left = stock._replace(host=stock.host + python_seconds)
+            left = stock._replace(host=stock.host + (_REPLAY_SECONDS if has_replay else _PYTHON_SECONDS))
             kept = left if row.handed_back else Work(sample.our_host, times.ours)
             is_planned = row.handed_back in (None, FLEETING) and RUNTIME.policy.would_plan(call, count)
             anew = kept._replace(host=kept.host + planning / count) if is_planned else left

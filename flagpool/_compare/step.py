@@ -44,6 +44,7 @@ def seconds(works: Iterable[Work]) -> float:
 def profiled(step: Callable[[], object], sightings: Sequence[Sighting] = ()) -> Step | None:
     """None if the profiler cannot see the GPU. `sightings` grows while the step runs."""
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        torch.cuda.synchronize()  # after its first event, the profiler takes milliseconds to get a buffer
         torch.cuda.synchronize()  # its end ties the two clocks together
         start = time.perf_counter()
         step()
@@ -57,12 +58,12 @@ def from_events(events: Sequence[Any], sightings: Sequence[Sighting]) -> Step | 
     busy, ours = _busy(kernels), {it.id for it in kernels if it.name.startswith("flagpool_")}
     calls = [it for it in events if it.device_type == DeviceType.CPU and it.name.startswith(("cu", "hip"))]
     calls = sorted((it for it in calls if it.id in busy or it.name.endswith("Synchronize")), key=_start)
-    if not kernels or not calls:
+    if not kernels or len(calls) < 2:
         return None
     step: Step = []
-    origin = before = calls[0].time_range.end
+    origin = before = calls[1].time_range.end
     unseen = list(reversed(sightings))
-    for call in calls[1:]:
+    for call in calls[2:]:
         while unseen and origin + 1e6 * unseen[-1].time < _start(call):
             step.append(unseen.pop())
             before = _start(call)
