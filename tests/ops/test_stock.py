@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmark import filters
+from benchmark import filters, gate, survey, tune
 from flagpool._ops import stock
 from flagpool._ops.contract import describe
 from flagpool._schedule.device import H100
@@ -34,3 +34,22 @@ def test_of_the_listed_filters_only_layers_in_channels_last_are_left(direction):
 )
 def test_what_stock_does_well_is_left(workload):
     assert not is_taken(workload, "forward")
+
+
+@pytest.mark.parametrize("direction", filters.Filter.directions)
+@pytest.mark.parametrize(("kernel", "stride"), [((4, 4), 2), ((1, 5), 1), ((2, 2), 1)], ids=str)
+def test_channels_last_windows_that_no_network_has_are_taken(kernel, stride, direction):
+    workload = filters.Filter((16, 64, 128, 128), kernel, (0, 0), stride, layout="channels_last")
+    assert is_taken(workload, direction)
+
+
+def test_few_surveyed_filters_beat_their_bound_and_none_of_those_would_lose():
+    surveyed, beaten = {each.name: each for each in survey.surveyed()}, 0
+    for row in tune.read(gate.RESULTS / "stock_filters.jsonl.gz"):
+        for direction in filters.Filter.directions:
+            workload, seconds = surveyed[row["workload"]], row[direction] / 1e6
+            problem = describe(call := workload.call(direction))[0]
+            if stock._least_for_a_filter(call, problem, H100) > seconds:
+                assert not is_taken(workload, direction) or 1.5 * plan(problem, H100).seconds < seconds, call
+                beaten += 1
+    assert beaten < 10
