@@ -6,6 +6,7 @@ from flagpool._runtime.history import History
 from flagpool._runtime.native.layout import SHARED
 from flagpool._runtime.runner import RUNTIME
 from flagpool._schedule.reuse import Planner
+from flagpool._torch.registration import REGISTRY
 from tests import cases, routes
 
 
@@ -22,6 +23,8 @@ def _clean_slate(request, monkeypatch):
     yield
     left_on = flagpool.is_enabled()
     flagpool.disable()
+    if any(group.device_type != cases.DEVICE for group in REGISTRY.groups.values()):
+        routes.unregister()  # `planning_only` takes CPU tensors, at a key that they share with a GPU's
     assert not left_on
 
 
