@@ -142,12 +142,12 @@ def _times(workload, direction, plans):
             each.update(zip([SRC_WINNERS], winners, strict=False))
     outs = [_listed(loaded(plans[0], call)(each)) for each in copies]
     expected, times = outs[0][0].clone(), []
-    for executable in (loaded(plan, call) for plan in plans):
+    for executable in [loaded(plan, call) for plan in plans] * 2:  # a slow moment of the GPU spoils only one turn
         launches = [functools.partial(executable, each, outs=out) for each, out in zip(copies, outs, strict=True)]
         outs[0][0].fill_(math.nan)
         times.append(round(timing.queued(launches, len(executable.plan.steps)) * 1e6, 2))
         assert is_close(outs[0][0], expected), f"{workload.name} {direction}: {executable.plan.passes}"
-    return times
+    return list(map(min, times, times[len(plans) :]))
 
 
 def is_close(result, expected):

@@ -44,7 +44,7 @@ CASES = {
     "bins": case("adaptive_avg_pool3d", (1, 8, 9, 9, 19), {"output_size": 2}, "bins"),
     "resized rows": case("adaptive_avg_pool3d", (1, 1, 21, 7, 11), {"output_size": (16, 5, 7)}, "walk"),
     "enlarged rows": case("adaptive_avg_pool1d", (2, 8, 3), {"output_size": 50}, "loop, packed stores"),
-    "odd planes": case("avg_pool2d", (1, 3, 5, 7), {"kernel_size": (5, 7)}, "spread"),
+    "odd planes": case("avg_pool2d", (2, 8, 5, 7), {"kernel_size": (5, 7)}, "repeats, packed stores"),
     "whole rows": case("adaptive_avg_pool2d", (1, 4, 12, 24), {"output_size": 1}, "lanes", dtype="float64"),
     "channels": case("avg_pool2d", (1, 16, 6, 5), window(3, **UNCOUNTED), "channels", CL),
     "transposed channels": case("avg_pool3d", (1, 24, 4, 4, 8), {"kernel_size": 2}, "transposition", CL),
@@ -60,6 +60,7 @@ CASES = {
     ),
     "passes by chunk": case("adaptive_avg_pool2d", (1, 1, 33, 40), {"output_size": 1}, "by_chunks", dtype="float32"),
     "max of rows": case("max_pool2d", (1, 4, 8, 16), window(3, 2), "unrolled, row vectors, vector stores", forms=ALL),
+    "odd halves": case("max_pool2d", (2, 64, 5, 7), {"kernel_size": 2}, "repeats, packed stores"),
     "max of odd rows": case("max_pool1d", (2, 16, 7), window(3), "repeats, packed stores"),
     "max walked": case("max_pool3d", (1, 1, 4, 4, 4), window(3), "walk", dtype="float32", forms=("offsets", "values")),
     "max of uneven rows": case("adaptive_max_pool2d", (1, 2, 23, 22), {"output_size": (2, 3)}, "lanes, loop, scatter"),
@@ -123,7 +124,7 @@ EVERY_FEATURE = {
     *(("max", name) for name in ("disorder", "handed-on winners", "padded stack")),
     *(("max_grad", name) for name in ("pairs", "walk", "padded stack")),
     *(("max_grad", name) for name in ("scatter", "redo", "handed-on winners", "rotation", "looped blocks", "gaps")),
-    *(("mean", name) for name in ("counts", "spread")),
+    ("mean", "counts"),
     ("max_grad", "fill"),
 }
 
@@ -191,6 +192,8 @@ def compile_all(name, step=1):
         )
         assert ("griddepcontrol.wait" in ptx) == (kernel.spec.starts_early and name == "sm_90")
         assert getattr(compiled.metadata, "launch_pdl", False) == ("griddepcontrol.wait" in ptx)
+        if kernel.spec.memory.pack > 1 and kernel.spec.tile.width == 1:
+            assert ptx.count("shr.u64") <= 5 * len(kernel.spec.axes), "a thread's planes share their positions"
         if kernel.spec.sharing.axis >= 0 and kernel.spec.reduction.name == "mean" and not kernel.spec.tile.transposes:
             assert ptx.count("bar.sync") <= 2 * len(kernel.spec.sharing.rounds), (
                 "an exchange takes one trip through shared memory"

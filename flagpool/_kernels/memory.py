@@ -4,7 +4,16 @@ import triton.language as tl
 
 from flagpool._kernels.entry import Tensors
 from flagpool._kernels.indexing import device_function, every, fetch, locate, masks, number, static
-from flagpool._kernels.ptx import fence, into_the_cache, lone_integer, opaque, product, unpacked, wide_product
+from flagpool._kernels.ptx import (
+    fence,
+    into_the_cache,
+    lone_integer,
+    opaque,
+    product,
+    unpacked,
+    wide_product,
+    widened_in_place,
+)
 
 
 @device_function
@@ -38,7 +47,7 @@ def _prefetch(
         if SPEC.axes[a].step > 1 and (a < len(origins) - 1 or SPEC.tile.width > 1):
             cell, turn = cell + turn % SPEC.axes[a].step, turn // SPEC.axes[a].step
         cells += [cell]
-    into_the_cache(tensor + offset_of(cells, strides, STRIDES, SPEC.ptx), SPEC.ptx)
+    into_the_cache(tensor + offset_of(cells, strides, STRIDES, SPEC), SPEC.ptx)
 
 
 @device_function
@@ -54,7 +63,7 @@ def _vectors(
     STRIDES: tl.constexpr = SPEC.memory.strides.src_winners if ARE_WINNERS else SPEC.memory.strides.src
     OUTSIDE: tl.constexpr = SPEC.winners.of_padding if ARE_WINNERS else SPEC.reduction.identity
     strides = fetch(scalars, STRIDES, SPEC.wide)
-    corner = tensor + offset_of(origins, strides, STRIDES, SPEC.ptx)
+    corner = tensor + offset_of(origins, strides, STRIDES, SPEC)
     steps = _steps(strides, STRIDES, static(SPEC.memory.loads), SPEC.ptx)
     inside = masks(tl.full([SPEC.tile.height, 1], True, tl.int1), origins, limits, static(SPEC.memory.loads))
     stride, vectors = strides[len(strides) - 1], []
@@ -70,6 +79,8 @@ def _vectors(
 @device_function
 def _cells(vectors: tl.tuple, WINNERS: tl.constexpr, index: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     cells = []
+    if len(vectors) * SPEC.tile.width == 1 and SPEC.memory.pack > 1:
+        vectors = [widened_in_place(each, SPEC.ptx) for each in vectors]
     for i in tl.static_range(len(vectors)):
         vector = as_index(unpacked(vectors[i], SPEC.ptx), index) if WINNERS else widened(vectors[i])
         if vector.dtype.is_int():
@@ -79,13 +90,14 @@ def _cells(vectors: tl.tuple, WINNERS: tl.constexpr, index: tl.tensor, SPEC: tl.
 
 
 @device_function
-def offset_of(positions: tl.tuple, strides: tl.tuple, REFS: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+def offset_of(positions: tl.tuple, strides: tl.tuple, REFS: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+    """The axis of the planes comes last, so that a thread's planes share the sum of the others."""
     total = 0
-    for a in tl.static_range(len(positions)):
+    for a in tl.static_range(SPEC.tile.plane_axis + 1 - len(positions), SPEC.tile.plane_axis + 1):
         if REFS.indices[a] < 0:
             total += positions[a] * strides[a]
         else:
-            total += product(positions[a], strides[a], REFS.factors[a], PTX)
+            total += product(positions[a], strides[a], REFS.factors[a], SPEC.ptx)
     return total
 
 
@@ -199,7 +211,7 @@ def store(
         results = [tl.reshape(tl.trans(tile), [ROWS, 1]) for tile in results]
     row = tl.arange(0, ROWS // SPEC.memory.pack) * SPEC.memory.pack
     positions = locate(first, row, threads, scalars, STACKED, SPEC)
-    offset = offset_of(positions, strides, STRIDES, SPEC.ptx)
+    offset = offset_of(positions, strides, STRIDES, SPEC)
     if SPEC.memory.pack > 1:
         offset = offset // WIDTH * WIDTH  # exact; it lets the compiler see that the vector is aligned
     steps = _steps(strides, STRIDES, static(SPEC.memory.stores), SPEC.ptx)

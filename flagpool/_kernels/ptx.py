@@ -68,6 +68,16 @@ def unpacked(numbers: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 
 @device_function
+def widened_in_place(cells: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """If Triton sees a lone half widened, it packs that instead of the result, and works out each position again."""
+    if PTX and cells.dtype == tl.float16:
+        cells = tl.inline_asm_elementwise("cvt.f32.f16 $0, $1;", "=f,h", [cells], tl.float32, True, 1)
+    elif PTX and cells.dtype == tl.bfloat16:
+        cells = tl.inline_asm_elementwise("mov.b32 $0, {0, $1};", "=r,h", [cells], tl.float32, True, 1)
+    return cells
+
+
+@device_function
 def fence(PTX: tl.constexpr) -> None:
     """The loads before it are all in flight at once.
 

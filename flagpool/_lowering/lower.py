@@ -130,7 +130,7 @@ class _Lowering:
         neighbours = schedule.neighbours and schedule.planes > 1
         return spec.TileSpec(
             warps=schedule.warps,
-            height=t.height,
+            height=schedule.rows * (1 if schedule.neighbours else schedule.planes),
             width=schedule.planes if neighbours else 1,
             blocks=t.program_blocks,
             lanes=t.lanes,

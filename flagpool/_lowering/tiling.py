@@ -52,7 +52,6 @@ class Tiling:
         self.store = gcd(problem.vector(DST, self.last), schedule.axes[-1].block)
 
         self.program_blocks = schedule.rows // self.lanes
-        self.height = schedule.rows * (1 if schedule.neighbours else schedule.planes)
         self.stretches = self.block_counts[self.walked_axis] if self.walked_axis >= 0 else 1
         self.threads = math.prod(self.block_counts) // self.stretches  # in one stretch of a walk, lanes aside
         self.tiles = self.programs = ceil_div(self.threads, max(self.program_blocks, 1)) * self.stretches

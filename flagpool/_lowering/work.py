@@ -37,7 +37,6 @@ class Instructions(NamedTuple):
     leftovers: float = 0  # handing on the rest of a winner
     shuffles: float = 0
     counts: float = 0  # a window's own divisor
-    recounts: float = 0  # the same for each result of a pack: Triton packs a lone cell before it divides
 
 
 class Work(NamedTuple):
@@ -49,8 +48,9 @@ class Work(NamedTuple):
     stored_sectors: float
     scattered_sectors: float = 0  # those that a thread leaves part of, to write to other planes
     abandoned_sectors: float = 0  # those that a program does not fill at once, so that L2 reads the rest from memory
-    row_sectors: float = 0  # those that a transposed block leaves part of, to write to its other rows
+    row_sectors: float = 0  # those that a block leaves part of, to write to its other rows
     read_bytes: float = 0
+    late_bytes: float = 0  # read again by a neighbour, but at another step of its loop
     split_bytes: float = 0  # read or written, whose line another program finishes much later
     hopping_bytes: float = 0  # that a program takes a little at a time from places far apart, which memory dislikes
     refetched_sectors: float = 0  # those that another program has read too, for other channels
@@ -61,6 +61,7 @@ class Work(NamedTuple):
     stored_lines: float = 0
     shared_words: float = 0
     waits: float = 0  # for memory, one after the other
+    first_waits: float = 0  # those of a loop for cells that no other thread has brought in
     barriers: float = 0
     loaded_registers: float = 0
     kept_registers: float = 0

@@ -116,14 +116,6 @@ class Problem:
     def is_sum(self) -> bool:
         return not (self.reduction.selects or self.reduction.routes or self.reduction.filters)
 
-    @property
-    def is_broadcast(self) -> bool:
-        """Whether each cell of src fills a row of a dense, aligned dst, and a row is at least a vector."""
-        row, is_flat = self.windows[-1], self.is_dense(DST) and self.operand(DST).aligned
-        is_long = row.size * self.itemsize(DST) >= VECTOR_BYTES
-        is_last = self.pooled == (len(self.axes) - 1,)
-        return self.reduction == MEAN and is_last and row.transposed().is_whole and is_flat and is_long
-
     def having(self, **by_name: Operand | None) -> "Problem":
         """With other operands in these roles."""
         return replace(self, operands=operands(**dict(zip(ROLE_NAMES, self.operands, strict=True)) | by_name))

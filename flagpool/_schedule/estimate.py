@@ -25,6 +25,9 @@ class Prices(NamedTuple):
     read_byte: float
     written_byte: float
     split_share: float
+    late_share: float
+    late_sector: float
+    cached: float  # the share of L2 that resident programs can move before half of their late reads miss it
     hopping_share: float
     abandoned_sector: float
     stored_sector: float
@@ -39,12 +42,12 @@ class Prices(NamedTuple):
     start: float
     wait: float
     cold_wait: float  # on top, for the root of their number: the later ones find more and more in the caches
+    first_wait: float  # on top of both
     barrier: float  # for each warp that meets there
     serial: float  # an instruction, as its own warp sees it
     registers: float
     loaded_register: float
     kept_register: float
-    spare: float  # the part of a program, on average, for which registers are left over
     overlap: float  # adds to the power of the norm that joins the five: how well they hide behind each other
     overlappers: float  # the resident programs with which they do so half as well
     tail: float  # in lifetimes of a program
@@ -55,50 +58,52 @@ _ISSUE = 0.14  # nanoseconds for a warp's instruction: four a cycle
 _BANK_TURN = 0.55  # nanoseconds: a cycle
 PRICES = Prices(
     Instructions(
-        windows=40,
-        iterations=19,
-        rows=2.2,
+        windows=57,
+        iterations=16,
+        rows=2.4,
         accesses=4.4,
-        cells=0.37,
-        sums=0.92,
-        products=1.1,
-        skips=2,
-        maxima=4.2,
+        cells=0.63,
+        sums=0.85,
+        products=1.2,
+        skips=2.1,
+        maxima=4.5,
         winners=3,
-        routings=2.3,
-        pairings=2,
-        leftovers=1.9,
-        counts=4.4,
-        shuffles=3,
-        recounts=9.5,
+        routings=2,
+        pairings=2.2,
+        leftovers=2.2,
+        counts=5.3,
+        shuffles=3.1,
     ),
     launch=1400,
     read_byte=1.1,
-    written_byte=1.1,
+    written_byte=1.2,
     split_share=0.11,
-    hopping_share=0.21,
-    abandoned_sector=57,
-    stored_sector=0.67,
+    late_share=0.47,
+    late_sector=0.26,
+    cached=0.37,
+    hopping_share=0.18,
+    abandoned_sector=76,
+    stored_sector=0.73,
     scattered_sector=1.6,
-    row_sector=1.5,
-    store_request=0.9,
-    refetched_sector=0.59,
-    request=0.66,
+    row_sector=0.45,
+    store_request=1,
+    refetched_sector=0.76,
+    request=0.7,
     line=0.19,
-    bank_turn=0.26,
-    shared_word=0.77,
+    bank_turn=0.32,
+    shared_word=0.84,
     start=200,
     wait=140,
-    cold_wait=930,
-    barrier=3,
+    cold_wait=920,
+    first_wait=120,
+    barrier=5.1,
     serial=0.9,
-    registers=20,
-    loaded_register=0.47,
-    kept_register=1.2,
-    spare=0.51,
-    overlap=2.6,
-    overlappers=2.1,
-    tail=0.46,
+    registers=27,
+    loaded_register=0.58,
+    kept_register=1.1,
+    overlap=5,
+    overlappers=6.2,
+    tail=0.38,
 )
 
 
@@ -108,14 +113,16 @@ def seconds(work: Work, device: Device, prices: Prices = PRICES) -> float:
     instructions = sum(map(operator.mul, w.instructions, p.instructions))
     registers = p.registers + p.loaded_register * w.loaded_registers + p.kept_register * w.kept_registers
     threads = w.warps * device.warp_size
-    resident = max(min(REGISTER_FILE / min(registers, 255) / threads - p.spare, device.resident_threads / threads), 1)
-    waiting = p.wait * w.waits + p.cold_wait * w.waits**0.5
+    resident = max(min(REGISTER_FILE / min(registers, 255) / threads, device.resident_threads / threads), 1)
+    waiting = p.wait * w.waits + p.cold_wait * w.waits**0.5 + p.first_wait * w.first_waits
     lifetime = p.start + waiting + p.barrier * w.warps * w.barriers + p.serial * instructions
-    read = w.read_bytes + p.split_share * w.split_bytes
+    moving = (w.read_bytes + w.written_bytes) * min(resident / programs, 1) / device.l2_bytes
+    evicted = moving**2 / (moving**2 + p.cached**2)
+    read = w.read_bytes + p.split_share * w.split_bytes + p.late_share * w.late_bytes * evicted
     moved = p.read_byte * read + p.written_byte * w.written_bytes + p.hopping_share * w.hopping_bytes
     stored = p.stored_sector * w.stored_sectors + p.scattered_sector * w.scattered_sectors
     stored += p.row_sector * w.row_sectors + p.store_request * w.programs * w.warps * w.stored_lines
-    fetched = p.request * w.requests + p.refetched_sector * w.refetched_sectors
+    fetched = p.request * w.requests + p.refetched_sector * w.refetched_sectors + p.late_sector * w.late_bytes / SECTOR
     looked_up = p.line * (w.loaded_lines + w.stored_lines) + p.bank_turn * w.bank_turns
     times = (
         (moved + p.abandoned_sector * w.abandoned_sectors) / device.gigabytes_per_second,
@@ -141,7 +148,7 @@ def least_seconds(read: float, written: float, device: Device) -> float:
 
 def count(t: Tiling, device: Device) -> Work:
     problem, schedule, warp = t.problem, t.schedule, device.warp_size
-    read = problem.bytes_read * problem.share_read
+    read = traffic.fetched_bytes(problem)
     written = problem.bytes_written
     copies = schedule.rows * schedule.planes / (schedule.warps * warp)  # of the block, in one thread
     vector = min(t.plane_vector(SRC), copies)  # channels in one load
@@ -157,23 +164,24 @@ def count(t: Tiling, device: Device) -> Work:
 
     channels = vector * schedule.neighbours
     load = Access(vector * t.cells / t.loads, traffic.spread(t, warp, channels, loads=True))
-    load_lines = load.granules(t, problem.read, LINE)
+    load_lines = load.granules(problem, problem.read, LINE)
     held, weight_lines = _weights(t, copies, load)
     weight_loads = held * (1 if t.walked_axis >= 0 else effort.reads)
     storers = min(warp * pack / t.lanes, t.program_blocks) if transposes else warp * pack / t.lanes
     alignment, filled = traffic.stored_runs(t)
     spread = traffic.spread(t, storers, 0 if transposes else channels, loads=False)
     store = Access(t.store * (1 if transposes else vector), spread, alignment)
-    store_lines = stores * store.granules(t, problem.written, LINE)
-    sectors = problem.outputs / store.elements * store.granules(t, problem.written, SECTOR)
+    store_lines = stores * store.granules(problem, problem.written, LINE)
+    sectors = problem.outputs / store.elements * store.granules(problem, problem.written, SECTOR)
     ragged = sum([any(n * problem.itemsize(role) % SECTOR for n in (filled, alignment)) for role in problem.written])
     words = _words(t)
     places = copies / (vector if schedule.neighbours else schedule.planes)
     is_tiled = schedule.neighbours and schedule.plane_axis != t.last and t.block_counts[schedule.plane_axis] > 1
     others, later = traffic.rereads(t)
+    late = traffic.late_reads(t)
     # Where threads lie a line or more apart, each sector that they fetch is a request of its own.
     lone_sectors = read / SECTOR * (1 + others) if others and load_lines >= warp * len(problem.read) else 0
-    channel_lines = read / problem.bytes_read * problem.inputs / load.elements * load_lines * schedule.neighbours
+    channel_lines = problem.share_read * problem.inputs / load.elements * load_lines * schedule.neighbours
     partial = max(sectors - written / SECTOR, 0)
     work = Work(
         t.programs,
@@ -183,8 +191,9 @@ def count(t: Tiling, device: Device) -> Work:
         stored_sectors=sectors,
         scattered_sectors=partial * (schedule.planes > 1 and not schedule.neighbours),
         abandoned_sectors=problem.outputs / filled * ragged,
-        row_sectors=partial * transposes * traffic.stores_several_rows(t),
+        row_sectors=partial * traffic.stores_several_rows(t),
         read_bytes=read * (1 + others * (later > device.l2_bytes / 2)),
+        late_bytes=read * late,
         split_bytes=(read + written * (not transposes)) * (is_tiled and schedule.planes * problem.itemsize(SRC) < LINE),
         hopping_bytes=0 if schedule.neighbours else read * math.log2(schedule.planes) / 2,
         refetched_sectors=read / SECTOR * others,
@@ -197,6 +206,7 @@ def count(t: Tiling, device: Device) -> Work:
         * t.results
         * ((rounds + fetches) * conflicts + 2 * shuffled * len(problem.written)),
         waits=effort.waits + t.needs_the_flag_down,
+        first_waits=effort.waits / (1 + late) * t.loops * (not t.reads_winners_first),
         barriers=2 * (rounds + min(shuffled, steps) + (t.lanes > 1)),
         loaded_registers=words * copies * t.cells * len(problem.read) * effort.written_reads,
         kept_registers=copies * t.results * (words + t.fields - 1) * effort.kept + words * held,
@@ -216,7 +226,7 @@ def _weights(t: Tiling, copies: float, load: Access) -> tuple[float, float]:
         return 0, 0
     filters = Access(1, [(a, cells, threads) for a, cells, threads in load.spread if a not in t.problem.pooled])
     differ = t.schedule.plane_axis >= 0 and t.problem.axes[t.schedule.plane_axis].strides.weights
-    return t.weights * (copies if differ else 1), filters.granules(t, (WEIGHTS,), LINE)
+    return t.weights * (copies if differ else 1), filters.granules(t.problem, (WEIGHTS,), LINE)
 
 
 def _lacking(t: Tiling) -> float:
@@ -255,5 +265,4 @@ def _instructions(
         leftovers=(combines + 2 * copies * t.results * effort.exchanges) * reduction.routes * (t.fields - 1),
         counts=places * counts * (iterations if reduction.weighs and t.loops else 1),
         shuffles=copies * t.results * math.log2(t.lanes) * (3 if reduction.selects else 1),
-        recounts=counts * (t.pack - 1) * (t.cells == 1),
     )

@@ -3,14 +3,13 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 Made = TypeVar("Made", bound=Hashable)
 _CLOSE = 1.15  # times the best cost so far
-_ORDERS: tuple[Callable[[dict[str, int]], Iterable[str]], ...] = (iter, reversed)
 _cost = operator.attrgetter("cost")
 
 
@@ -35,7 +34,7 @@ class _Trial(Generic[Made]):
 def descend(make: Callable[[Pick], Made], cost: Callable[[Made], float], thorough: bool = False) -> tuple[float, Made]:
     """Improves one decision at a time until none helps, since trying every combination could take a second.
 
-    An early pick can bar the way to a better, later one. So a `thorough` search also starts from the last decision.
+    An early pick can bar the way to a better, later one. So a `thorough` search also starts in the middle of the lists.
     """
     costs: dict[Made, float] = {}
 
@@ -56,12 +55,14 @@ def descend(make: Callable[[Pick], Made], cost: Callable[[Made], float], thoroug
             best = min([best, *others], key=_cost)
         return best
 
-    def settled(best: _Trial[Made], order: Callable[[dict[str, int]], Iterable[str]]) -> _Trial[Made]:
-        while (better := functools.reduce(improved, order(best.pick.counts), best)).cost < best.cost:
+    def settled(best: _Trial[Made]) -> _Trial[Made]:
+        while (better := functools.reduce(improved, best.pick.counts, best)).cost < best.cost:
             best = better
         return best
 
-    best = min([settled(tried({}), order) for order in _ORDERS[: 1 + thorough]], key=_cost)
+    best = settled(first := tried({}))
+    if thorough:
+        best = min(best, settled(tried({name: count // 2 for name, count in first.pick.counts.items()})), key=_cost)
     return best.cost, best.made
 
 

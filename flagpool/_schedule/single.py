@@ -10,10 +10,10 @@ from flagpool._problem.problem import Problem
 from flagpool._schedule import budget, estimate, search
 from flagpool._schedule.device import Device
 from flagpool._schedule.strategies import bins, channels, rows, tiny
-from flagpool._schedule.traversals import scatter, shared, spread
+from flagpool._schedule.traversals import scatter, shared
 from flagpool._schedule.validate import tiling_of
 
-TAILORED = {"rows": rows, "channels": channels, "shared": shared, "scatter": scatter, "spread": spread}
+TAILORED = {"rows": rows, "channels": channels, "shared": shared, "scatter": scatter}
 LAUNCHES = {**TAILORED, "bins": bins, "tiny": tiny}  # the last two trade some speed for few kernels
 _WORTH_THE_BUDGET = 5e-6  # seconds that the largest kernel must save on every call, to be worth its longer compile
 

@@ -1,12 +1,16 @@
 """How the loads and stores of a launch fall on the lines and sectors of the caches."""
 
+import functools
 import math
 from typing import NamedTuple
 
 from flagpool._lowering.tiling import Tiling
 from flagpool._problem.operands import SRC
+from flagpool._problem.problem import Problem
+from flagpool._problem.windows import ceil_div
 
 SECTOR, LINE = 32, 128  # the bytes that a cache fetches at once, and that it looks up at once
+_BURST = 64  # and that memory sends
 
 
 class Access(NamedTuple):
@@ -20,9 +24,9 @@ class Access(NamedTuple):
     def elements(self) -> float:
         return self.width * math.prod([threads for _, _, threads in self.spread])
 
-    def granules(self, t: Tiling, roles: tuple[int, ...], granule: int) -> float:
+    def granules(self, problem: Problem, roles: tuple[int, ...], granule: int) -> float:
         """How many it touches on average, summed over some operands."""
-        total, problem = 0.0, t.problem
+        total = 0.0
         for role in roles:
             size = problem.itemsize(role)
             steps = [(problem.stride(role, problem.axes[a]) * size * cells, n) for a, cells, n in self.spread]
@@ -41,6 +45,23 @@ class Access(NamedTuple):
         a, cells, threads = self.spread[0] if self.spread else (0, 0, 1)
         apart = t.problem.stride(role, t.problem.axes[a]) * t.problem.itemsize(role) * cells
         return threads * math.gcd(int(apart), LINE) / LINE if apart and apart % 1 == 0 else 1
+
+
+@functools.lru_cache(maxsize=16)
+def fetched_bytes(problem: Problem) -> float:
+    """From memory, to read each cell once. Where rows are short crops, that brings much of what lies between them."""
+    whole = Access(1, [(a, 1, w.source) for a, w in enumerate(problem.windows)])
+    return _BURST * whole.granules(problem, problem.read, _BURST) * problem.share_read
+
+
+def late_reads(t: Tiling) -> float:
+    """How often a cell is read again by a thread that comes to it at another step of its own loop, walk or slide."""
+    times = 1.0
+    for a in t.problem.pooled:
+        if t.iterations[a] > 1 or (a in t.stepped and a != t.shared_axis):
+            w, blocks = t.windows[a], t.block_counts[a]
+            times *= max(blocks * w.extent(ceil_div(w.size, blocks)) / w.gap / w.source, 1)
+    return times - 1
 
 
 def spread(t: Tiling, threads: float, vector: float, loads: bool) -> list[tuple[int, float, float]]:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import flagpool
 from tests.cases import DEVICE, Case, assert_ran, check, operators_of, specs
+from tests.choosers import features
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last", "sliced_channels_last"])
@@ -30,13 +31,12 @@ def test_global(layout):
 
 @pytest.mark.parametrize("gradient", ["like_output", "sliced", "expanded"])
 @pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [((5, 49, 3, 3), "float16"), ((1, 1, 33, 65), "bfloat16"), ((3, 70, 1, 5), "float32"), ((2, 3, 1, 2), "float64")],
-    ids=str,
+    ("shape", "dtype"), [((4, 32, 3, 3), "float16"), ((2, 64, 33, 5), "bfloat16"), ((1, 64, 1, 5), "float32")], ids=str
 )
 def test_the_vectors_of_a_global_backward_cross_from_plane_to_plane(shape, dtype, gradient):
-    case = Case("avg_pool2d", shape, {"kernel_size": shape[2:]}, dtype=dtype, gradient=gradient, wants=("spread",))
-    assert check(case)[-1].passes[0].strategy == "spread"
+    wants = ("packed stores",)
+    case = Case("avg_pool2d", shape, {"kernel_size": shape[2:]}, dtype=dtype, gradient=gradient, wants=wants)
+    assert features(check(case)[-1].passes[0]) >= set(wants)
 
 
 def test_one_channel_fits_both_formats():

@@ -21,7 +21,6 @@ from flagpool._schedule.traversals import shared
 from flagpool._schedule.traversals.scatter import Scatter
 from flagpool._schedule.traversals.shared import Shared
 from flagpool._schedule.traversals.slide import Slide
-from flagpool._schedule.traversals.spread import Spread
 from flagpool._schedule.traversals.walk import Walk
 from flagpool._schedule.validate import IllegalSchedule
 from tests.cases import specs
@@ -203,8 +202,7 @@ LOOPED = (PLAIN, ONE_CELL, ONE_CELL)
         (Schedule(LOOPED, traversal=Walk(4)), "takes no loop"),
         (Schedule((PLAIN, AxisSchedule(4, 2), PLAIN), traversal=Slide()), "a cell in common"),
         (Schedule(LOOPED, sharing=Shared(1), rows=16), "fit in a tile"),
-        (Schedule(LOOPED, traversal=Scatter()), "a scatter routes"),
-        (Schedule(LOOPED, traversal=Spread()), "a spread copies"),
+        (Schedule(LOOPED, traversal=Scatter(64)), "a scatter routes"),
     ],
 )
 def test_an_illegal_schedule_raises(schedule, fault):

@@ -33,7 +33,7 @@ def program(tensors: Tensors, scalars: tl.tuple, SPEC: tl.constexpr) -> None:
         origins, limits = bounds(positions, threads * 0, scalars, SPEC)
         part = collected(tensors, positions, origins, limits, scalars, SPEC)
         strides = fetch(scalars, static(SPEC.memory.strides.dst), SPEC.wide)
-        cell = offset_of(positions, strides, static(SPEC.memory.strides.dst), SPEC.ptx)
+        cell = offset_of(positions, strides, static(SPEC.memory.strides.dst), SPEC)
         tl.store(tensors.dst + cell, part[0], mask=(cell >= start) & (cell < stop))
         first += SPEC.tile.height
 
@@ -56,7 +56,7 @@ def _named_cells(winners: tl.tensor, windows: tl.tuple, scalars: tl.tuple, SPEC:
     """A winner that names no cell is clamped to one, whose right gradient is then written once more."""
     strides = fetch(scalars, static(SPEC.memory.strides.src_winners), SPEC.wide)
     winner = as_index(
-        tl.load(winners + offset_of(windows, strides, static(SPEC.memory.strides.src_winners), SPEC.ptx)), strides[0]
+        tl.load(winners + offset_of(windows, strides, static(SPEC.memory.strides.src_winners), SPEC)), strides[0]
     )
     sizes = fetch(scalars, static(SPEC.memory.sizes), SPEC.wide)
     strides = fetch(scalars, static(SPEC.winners.index_strides), SPEC.wide)

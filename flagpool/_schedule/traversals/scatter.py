@@ -16,11 +16,10 @@ from flagpool._problem.problem import Problem
 from flagpool._problem.windows import ceil_div
 from flagpool._schedule.device import Device
 from flagpool._schedule.search import Pick
-from flagpool._schedule.traffic import SECTOR
+from flagpool._schedule.traffic import LINE, SECTOR
 
-_CELLS_PER_WINDOW = 6  # with fewer, most sectors would be written twice
-_SLAB_BYTES = 128  # that each thread zeroes
-_EVICTED = 0.25  # of the zeros, before their cell is written
+_CELLS_PER_WINDOW = 4  # with fewer, most sectors would be written twice
+_TILES = (4, 64), (16, 64), (32, 128)  # warps, and the bytes that each thread zeroes
 
 
 def applies(problem: Problem, device: Device) -> bool:
@@ -30,9 +29,9 @@ def applies(problem: Problem, device: Device) -> bool:
 
 
 def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Schedule]:
-    warps, taps = pick("warps", (4, 1, 16, 32)), pick("taps", (2, 3))
+    (warps, zeroed), taps = pick("tile", _TILES), pick("taps", (2, 3))
     axes = tuple(PLAIN if w.is_untouched else AxisSchedule(1, min(w.taps, taps)) for w in problem.windows)
-    return problem, Schedule(axes, rows=warps * device.warp_size, warps=warps, traversal=Scatter())
+    return problem, Schedule(axes, rows=warps * device.warp_size, warps=warps, traversal=Scatter(zeroed))
 
 
 @dataclass(frozen=True)
@@ -47,11 +46,14 @@ class ScatterSpec(TraversalSpec):
 
 @dataclass(frozen=True)
 class Scatter(Traversal):
+    zeroed_bytes: int  # by each thread
+
     def block_counts(self, t: Tiling) -> dict[int, int]:
         return {a: windows.source for a, windows in enumerate(t.windows)}
 
     def arrange(self, t: Tiling) -> None:
-        t.programs, t.overreach, t.reads_winners_first = ceil_div(t.problem.outputs, _slab(t)), _slab(t), True
+        t.programs, t.overreach = ceil_div(t.problem.outputs, self._slab(t)), self._slab(t)
+        t.reads_winners_first = True
 
     def faults(self, t: Tiling) -> Iterator[str]:
         problem, schedule = t.problem, t.schedule
@@ -61,28 +63,26 @@ class Scatter(Traversal):
             yield "a scatter routes to one cell of a dense dst in each thread, and finds its windows at run time"
 
     def effort(self, t: Tiling, so_far: Effort) -> Effort:
-        """A program visits all the windows of the lines that it reaches. It waits for their winners, and then again."""
+        """A program visits all the windows of the lines that it reaches. It waits for winners, and twice more."""
         w, (cells, windows) = t.windows[t.problem.pooled[0]], _line(t)
-        lines = _slab(t) / cells / w.growth + (w.extent() + 1) / 2
+        lines = self._slab(t) / cells / w.growth + (w.extent() + 1) / 2
         reads = so_far.reads * math.ceil(lines * windows / t.schedule.rows)
-        return so_far._replace(reads=reads, waits=2 * reads, windows=so_far.windows * (2 * reads + 1))
+        return so_far._replace(reads=reads, waits=3 * reads, windows=so_far.windows * (reads + 1))
 
     def work(self, t: Tiling, counted: Work) -> Work:
-        """It stores whole sectors of zeros, and then one cell for each window. Each load has an address of its own."""
-        lines, sectors = 2 * counted.warp_size, counted.written_bytes / SECTOR + t.problem.inputs
-        evicted = _EVICTED * t.problem.inputs
-        stores = counted._replace(stored_lines=lines, stored_sectors=sectors, abandoned_sectors=evicted)
-        return stores._replace(loaded_registers=2 * counted.loaded_registers)
+        """It stores whole sectors of zeros, and then a cell for each window, by when its line may have left L2."""
+        sectors, windows = counted.written_bytes / SECTOR, t.problem.inputs
+        stores = counted._replace(stored_lines=0, stored_sectors=sectors + windows, abandoned_sectors=0)
+        return stores._replace(late_bytes=LINE * min(windows, sectors), loaded_registers=2 * counted.loaded_registers)
 
     def spec(self, t: Tiling, scalars: ScalarArgs) -> ScatterSpec:
         strides = [index_stride(t, a) * (a in t.problem.pooled) for a in t.axes]
         divisors = joined(*[scalars.divisor(stride if stride > 1 else None) for stride in strides])
         cells, line = scalars.passed(t.problem.outputs), scalars.passed(*_line(t))
-        return ScatterSpec(t.problem.pooled[0], _slab(t), cells, line, divisors)
+        return ScatterSpec(t.problem.pooled[0], self._slab(t), cells, line, divisors)
 
-
-def _slab(t: Tiling) -> int:
-    return t.schedule.rows * _SLAB_BYTES // t.problem.itemsize(DST)
+    def _slab(self, t: Tiling) -> int:
+        return t.schedule.rows * self.zeroed_bytes // t.problem.itemsize(DST)
 
 
 def _line(t: Tiling) -> tuple[int, int]:
