@@ -17,7 +17,7 @@ from flagpool._ops.contract import backward_of, describe
 from flagpool._ops.operators import FAMILY_OF, Form, Operator, Options
 from flagpool._torch.stock import outline
 
-HELD_OUT_SEED = 20270102  # the planner is tuned on other seeds; after tuning on this one, change it
+HELD_OUT_SEED = 20270103  # the planner is tuned on other seeds; after tuning on this one, change it
 _FILES = {"listed": "workloads.json", "field": "field.json", "hard": "hard.json"}
 
 
