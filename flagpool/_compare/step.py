@@ -60,10 +60,11 @@ def from_events(events: Sequence[Any], sightings: Sequence[Sighting]) -> Step | 
     calls = sorted((it for it in calls if it.id in busy or it.name.endswith("Synchronize")), key=_start)
     if not kernels or len(calls) < 2:
         return None
+    _wait_for_a_buffer, wait_that_ties_the_clocks, *calls = calls
     step: Step = []
-    origin = before = calls[1].time_range.end
+    origin = before = wait_that_ties_the_clocks.time_range.end
     unseen = list(reversed(sightings))
-    for call in calls[2:]:
+    for call in calls:
         while unseen and origin + 1e6 * unseen[-1].time < _start(call):
             step.append(unseen.pop())
             before = _start(call)

@@ -19,7 +19,7 @@ from flagpool._schedule.search import Pick
 from flagpool._schedule.traffic import LINE, SECTOR
 
 _CELLS_PER_WINDOW = 4  # with fewer, most sectors would be written twice
-_TILES = (4, 64), (16, 64), (32, 128)  # warps, and the bytes that each thread zeroes
+_ZEROED = {4: 64, 16: 64, 32: 128}  # bytes for each thread, by the program's warps
 
 
 def applies(problem: Problem, device: Device) -> bool:
@@ -29,9 +29,9 @@ def applies(problem: Problem, device: Device) -> bool:
 
 
 def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Schedule]:
-    (warps, zeroed), taps = pick("tile", _TILES), pick("taps", (2, 3))
+    warps, taps = pick("warps", tuple(_ZEROED)), pick("taps", (2, 3))
     axes = tuple(PLAIN if w.is_untouched else AxisSchedule(1, min(w.taps, taps)) for w in problem.windows)
-    return problem, Schedule(axes, rows=warps * device.warp_size, warps=warps, traversal=Scatter(zeroed))
+    return problem, Schedule(axes, rows=warps * device.warp_size, warps=warps, traversal=Scatter(_ZEROED[warps]))
 
 
 @dataclass(frozen=True)
