@@ -30,6 +30,14 @@ class _Kernels(NamedTuple):
         return self.backward if call.operator.backward else self.forward
 
 
+class _Least(NamedTuple):
+    """The bounds on a filter's time, of which the greatest holds."""
+
+    work: _Kernels  # by the cells that it writes, and by its products
+    trial: float = 0  # picoseconds for each weight at each cell that a backward writes, even if a stride skips it
+    reading: float = 0  # times ours. A stride leaves few cells to write, but they must still be read
+
+
 # Fitted to the benchmark's rows, most of which they give within a factor of 3.
 _POOLS = {
     "avg_pool2d": _Kernels(_Prices(2.6, 0.4, 20), _Prices(12, 1.3)),
@@ -43,16 +51,16 @@ _POOLS = {
 }
 _MEAN = _Kernels(_Prices(1.2, 0), _Prices(1.2, 0))
 
-# About the least that any of 1,700 filters took on an H100: by cells written, and by products.
-_TUNED = _Kernels(_Prices(0.7, 0.13), _Prices(1.5, 0.06))  # the layers of networks, in channels-last
-_CHANNELS_LAST = _Kernels(_Prices(9, 0.55), _Prices(4.5, 0.5))  # any other window, for which cuDNN has no such kernel
-_TUNED_FOR_HALVES = _Kernels(_Prices(1.4, 0.125), _Prices(2.5, 0.11))
-_MATRICES = _Kernels(_Prices(2.9, 0.06), _Prices(8, 0.18))  # many filters of each channel
-_VOLUME = _Kernels(_Prices(15, 1), _Prices(145, 5))  # one filter of one channel
-_DEPTHWISE = _Kernels(_Prices(7, 0.26), _Prices(6.6, 0.4))
-_DEPTHWISE_3D = _Kernels(_Prices(7, 0.35), _Prices(14, 0.2))
+# About the least that any of 1,700 filters took on an H100.
+_TUNED = _Least(_Kernels(_Prices(0.7, 0.13), _Prices(1.5, 0.06)))  # the layers of networks, in channels-last
+_CHANNELS_LAST = _Least(_Kernels(_Prices(9, 0.55), _Prices(4.5, 0.5)), trial=0.4, reading=1.9)  # any other window
+_TUNED_FOR_HALVES = _Least(_Kernels(_Prices(1.4, 0.125), _Prices(2.5, 0.11)))
+_MATRICES = _Least(_Kernels(_Prices(2.9, 0.06), _Prices(8, 0.18)))  # many filters of each channel
+_VOLUME = _Least(_Kernels(_Prices(15, 1), _Prices(145, 5)))  # one filter of one channel
+_DEPTHWISE = _Least(_Kernels(_Prices(7, 0.26), _Prices(6.6, 0.4)), trial=0.45)
+_DEPTHWISE_3D = _Least(_Kernels(_Prices(7, 0.35), _Prices(14, 0.2)), trial=1.7)
+_UNROLLED_3D = _DEPTHWISE_3D._replace(trial=0.5)  # 3x3x3
 _TUNED_SIDES, _MANY_FILTERS = ([3, 3], [5, 5], [7, 7]), 8
-_UNTUNED_READING = 1.9  # times ours. A stride leaves few cells to write, but they must still be read
 _TENSOR_CORE_FILTERS = 32  # from which each further one comes nearly free
 _MARGIN, _WORTH_COMPILING = 1.35, 3e-6
 
@@ -106,15 +114,15 @@ def _is_clearly_over(theirs: float, ours: float) -> bool:
 def _least_for_a_filter(call: Call, problem: Problem, device: Device) -> float:
     assert call.weight
     (filters, _, *sides), channels, backward = call.weight.shape, call.input.shape[1], call.operator.backward
-    kernels, each = _filter_prices(call, sides, filters // channels), filters / channels
-    products = (problem.inputs if backward else problem.outputs) * math.prod(sides)
-    prices = kernels.of(call)
-    picoseconds = prices.cell * problem.outputs + prices.visit * products * min(_TENSOR_CORE_FILTERS / each, 1)
-    reading = _UNTUNED_READING * _about_ours(problem, device) * (kernels is _CHANNELS_LAST)
+    least, each = _filter_bounds(call, sides, filters // channels), filters / channels
+    prices, weights = least.work.of(call), math.prod(sides) * min(_TENSOR_CORE_FILTERS / each, 1)
+    work = prices.cell * problem.outputs + prices.visit * (problem.inputs if backward else problem.outputs) * weights
+    picoseconds = max(work, least.trial * problem.outputs * each * weights * backward)
+    reading = least.reading * _about_ours(problem, device)
     return max(1e-12 * picoseconds * H100.multiprocessors / device.multiprocessors, reading)
 
 
-def _filter_prices(call: Call, sides: list[int], filters_of_a_channel: int) -> _Kernels:
+def _filter_bounds(call: Call, sides: list[int], filters_of_a_channel: int) -> _Least:
     is_alone, options = call.input.shape[1] == 1, call.options
     is_plain, stride = filters_of_a_channel == max(options.dilation) == 1, max(options.stride)
     if filters_of_a_channel >= _MANY_FILTERS and (is_alone or call.is_channels_last):
@@ -124,5 +132,5 @@ def _filter_prices(call: Call, sides: list[int], filters_of_a_channel: int) -> _
     if call.is_channels_last:
         return _TUNED if is_plain and stride <= 2 and sides in _TUNED_SIDES else _CHANNELS_LAST
     if len(sides) == 3:
-        return _DEPTHWISE_3D
+        return _UNROLLED_3D if sides == [3, 3, 3] else _DEPTHWISE_3D
     return _TUNED_FOR_HALVES if is_plain and stride == 1 and call.input.dtype == torch.float16 else _DEPTHWISE

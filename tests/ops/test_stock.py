@@ -43,6 +43,18 @@ def test_channels_last_windows_that_no_network_has_are_taken(kernel, stride, dir
     assert is_taken(workload, direction)
 
 
+@pytest.mark.parametrize(
+    "workload",
+    [
+        pytest.param(filters.Filter((4, 16, 28, 28, 28), (9, 9, 9), (0, 0, 0)), id="a cube with no padding"),
+        pytest.param(filters.Filter((64, 3, 24, 24, 24), (7, 7, 7), (3, 3, 3), 2), id="a strided cube"),
+        pytest.param(filters.Filter((4, 8, 360, 40), (15, 15), (7, 7), 2), id="a strided square"),
+    ],
+)
+def test_a_backward_is_taken_where_stock_tries_weights_that_reach_nothing(workload):
+    assert is_taken(workload, "backward")
+
+
 def test_few_surveyed_filters_beat_their_bound_and_none_of_those_would_lose():
     surveyed, beaten = {each.name: each for each in survey.surveyed()}, 0
     for row in tune.read(gate.RESULTS / "stock_filters.jsonl.gz"):
