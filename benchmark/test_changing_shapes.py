@@ -105,6 +105,7 @@ def _row(name, early, late):
         "PyTorch ms": round(aten / len(late) * 1e3, 2),
         "flagpool ms": round(ours / len(late) * 1e3, 2),
         "speed-up": round(aten / ours, 2),
+        "median speed-up": round(statistics.median(aten / ours for aten, ours in late), 2),
         "kernels": len(BINARIES),
         "s lost in all": round(sum(ours - aten for aten, ours in early + late), 1),
     }
