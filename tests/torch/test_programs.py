@@ -161,7 +161,7 @@ pools = [calls for name, calls in flagpool.report().items() if "pool" in name]
 sys.stdout.write(f"{[(calls.ran, calls.handed_back.total()) for calls in pools]}\\n")
 dist.destroy_process_group()
 """)
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29872"]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=0"]
     program = ["-m", "flagpool", "run", tmp_path / "train.py", tmp_path / "store"]
     output = succeeds(*launcher, *program, TRITON_CACHE_DIR=str(tmp_path / "cache"), GLOO_SOCKET_IFNAME="lo")
     assert output.splitlines().count(str([(1, 0)] * len(POOLS))) == 2, output
