@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import math
 import random
 import sys
 import unittest
@@ -12,14 +13,19 @@ import pytest
 import torch
 
 import flagpool
+from flagpool._runtime import rule
 from tests.cases import DEVICE, DTYPES, assert_rounded_once, instrumented
 from tests.choosers import preferring
-
-pytestmark = pytest.mark.usefixtures("every_call_is_large")  # an operator has hundreds of small samples
 
 PARTS = 4 if DEVICE == "cuda" else 1  # so that parallel workers can share an operator's compiles
 each_op = pytest.mark.parametrize("name", flagpool.functional.__all__)
 each_part = pytest.mark.parametrize("part", range(PARTS))
+
+
+@pytest.fixture(autouse=True)
+def _every_sample_is_taken(every_call_is_large, monkeypatch):
+    """Lift the rule's limits, since an operator has hundreds of small samples, with as many windows."""
+    monkeypatch.setattr(rule, "WINDOWS", math.inf)
 
 
 @functools.cache
