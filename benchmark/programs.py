@@ -1,9 +1,8 @@
-"""Holds short programs on unmodified libraries. `python -m benchmark.programs NAME` times the steps of one.
+"""Holds short programs on unmodified libraries. `seq 24 | python -m benchmark.programs NAME` times one.
 
 It runs the program as a user would, in a process in which FLAGPOOL_ENABLE may have switched flagpool on.
 """
 
-import json
 import random
 import sys
 import time
@@ -12,8 +11,6 @@ import torch
 import torch.nn.functional as F
 
 import flagpool  # noqa: F401 (it reads FLAGPOOL_ENABLE, even in a checkout that is not installed)
-
-STEPS = 24
 
 
 def rand(*shape):
@@ -89,18 +86,16 @@ PROGRAMS = {
 }
 
 
-def seconds_of_steps(step):
-    seconds = []
-    for number in range(STEPS):
+def main(name):
+    """Print an empty line when ready. Then run a step for each line that comes in, and print its seconds."""
+    step = PROGRAMS[name]()
+    print(flush=True)
+    for number, _ in enumerate(sys.stdin):
         start = time.perf_counter()
         step(random.Random(number))
         torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return seconds
+        print(time.perf_counter() - start, flush=True)
 
 
 if __name__ == "__main__":
-    made = PROGRAMS[sys.argv[1]]()
-    print(flush=True)  # it is ready, and starts when a line comes in or the input ends
-    sys.stdin.readline()
-    print(json.dumps(seconds_of_steps(made)))
+    main(sys.argv[1])

@@ -1,6 +1,5 @@
 """Whole programs, each in three processes: on PyTorch, from an empty cache of kernels, and from the cache that left."""
 
-import json
 import os
 import statistics
 import subprocess
@@ -9,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmark.programs import PROGRAMS, STEPS
+from benchmark.programs import PROGRAMS
 
+STEPS = 24
 RUNS = "pytorch", "cold", "warm"
 
 
@@ -35,12 +35,26 @@ def processes(tmp_path_factory):
         process.kill()
 
 
+def _in_turns(*processes):
+    """Return the seconds of each process's steps. They take turns, because a shared CPU changes speed."""
+    seconds = {process: [] for process in processes}
+    for _ in range(STEPS):
+        for process in processes:
+            process.stdin.write(b"\n")
+            process.stdin.flush()
+            seconds[process].append(float(process.stdout.readline()))
+    for process in processes:
+        process.communicate()
+    return seconds.values()
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program(record, processes, name):
-    pytorch, cold, warm = (json.loads(processes[name, run].communicate()[0].splitlines()[-1]) for run in RUNS)
-    theirs, ours = (statistics.median(seconds[STEPS // 2 :]) for seconds in (pytorch, warm))
-    row = {"PyTorch ms": round(theirs * 1e3, 2), "flagpool ms": round(ours * 1e3, 2)}
-    row["speed-up"] = round(theirs / ours, 2)
+    (cold,) = _in_turns(processes[name, "cold"])
+    pytorch, warm = _in_turns(processes[name, "pytorch"], processes[name, "warm"])
+    late = [(theirs, ours, theirs / ours) for theirs, ours in zip(pytorch, warm, strict=True)][STEPS // 2 :]
+    theirs, ours, speed_up = map(statistics.median, zip(*late, strict=True))
+    row = {"PyTorch ms": round(theirs * 1e3, 2), "flagpool ms": round(ours * 1e3, 2), "speed-up": round(speed_up, 2)}
     for title, seconds in (("empty cache", cold), ("warm cache", warm)):
         row[f"s added to the first step, {title}"] = round(seconds[0] - pytorch[0], 2)
     record({"table": "programs", "program": name, **row, "s lost to compiling": round(sum(cold) - sum(warm), 1)})
