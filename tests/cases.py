@@ -30,6 +30,7 @@ DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 REFERENCE = "cpu"  # set by --ref
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 ROOT = Path(__file__).parent.parent
+TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=0"
 HAS_JIT_TRACE = hasattr(torch.jit, "trace")  # torch 2.16 has none
 
 _GUARD = 64  # poisoned elements on each side of a result

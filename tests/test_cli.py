@@ -11,7 +11,7 @@ import torch
 from flagpool import _check
 from flagpool._cli import main
 from flagpool._ops import pools
-from tests.cases import DEVICE, ROOT, instrumented, python, succeeds
+from tests.cases import DEVICE, ROOT, TORCHRUN, instrumented, python, succeeds
 
 PROGRAM = f"""
 import sys, torch, neighbour
@@ -88,8 +88,7 @@ def test_the_launcher_imports_no_torch(launcher, tmp_path):
 
 
 def test_run_reaches_the_workers_of_torchrun(folder):
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=0"]
-    found = reports(python("-m", "flagpool", "run", "--report", *launcher, "program.py", "0", cwd=folder))
+    found = reports(python("-m", "flagpool", "run", "--report", *TORCHRUN, "program.py", "0", cwd=folder))
     assert {label.split(", ")[1]: rows for label, rows in found.items()} == {"rank 0": RAN_ONCE, "rank 1": RAN_ONCE}
 
 

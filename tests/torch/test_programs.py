@@ -11,7 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import flagpool
-from tests.cases import DEVICE, assert_ran, operators_of, succeeds
+from tests.cases import DEVICE, TORCHRUN, assert_ran, operators_of, succeeds
 
 POOLS = [*operators_of("avg_pool3d"), *operators_of("max_pool3d"), *operators_of("adaptive_avg_pool3d")]
 
@@ -161,9 +161,8 @@ pools = [calls for name, calls in flagpool.report().items() if "pool" in name]
 sys.stdout.write(f"{[(calls.ran, calls.handed_back.total()) for calls in pools]}\\n")
 dist.destroy_process_group()
 """)
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=0"]
     program = ["-m", "flagpool", "run", tmp_path / "train.py", tmp_path / "store"]
-    output = succeeds(*launcher, *program, TRITON_CACHE_DIR=str(tmp_path / "cache"), GLOO_SOCKET_IFNAME="lo")
+    output = succeeds(*TORCHRUN, *program, TRITON_CACHE_DIR=str(tmp_path / "cache"), GLOO_SOCKET_IFNAME="lo")
     assert output.splitlines().count(str([(1, 0)] * len(POOLS))) == 2, output
 
 
