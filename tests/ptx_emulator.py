@@ -57,6 +57,7 @@ def _results(opcode, sources, is_active):
     computations = {
         "mov": lambda: a,
         "add": lambda: a + b,
+        "fma": lambda: (a.astype("f8") * b + c).astype("f4"),
         "and": lambda: a & b,
         "shl": lambda: a << b,
         "mul": lambda: a.astype("i8") * b,

@@ -43,7 +43,7 @@ def load_outputs(
     corner = dst + offset_of(output_indices, strides, STRIDES, SPEC)
     steps, vectors = _steps(strides, STRIDES, static(SPEC.memory.stores), SPEC.ptx), []
     for i in tl.static_range(len(inside)):
-        vectors += [_load_vector(_moved(corner, steps[i]), strides[len(strides) - 1], inside[i], 0, SPEC.memory.store)]
+        vectors += [_load_vector(moved(corner, steps[i]), strides[len(strides) - 1], inside[i], 0, SPEC.memory.store)]
     return _elements(vectors, False, output_indices[0], SPEC)
 
 
@@ -90,7 +90,7 @@ def _vectors(
     steps = _steps(strides, STRIDES, static(SPEC.memory.loads), SPEC.ptx)
     stride, vectors = strides[len(strides) - 1], []
     for i in tl.static_range(len(inside)):
-        pointer = _moved(corner, steps[i])
+        pointer = moved(corner, steps[i])
         if IS_ARGMAX and SPEC.tile.width * WIDTHS[i % len(WIDTHS)] == 1:
             vectors += [lone_integer(pointer, inside[i], OUTSIDE, SPEC.ptx)]
         else:
@@ -137,12 +137,7 @@ def _steps(strides: tl.tuple, REFS: tl.constexpr, OFFSETS: tl.constexpr, PTX: tl
     for a in tl.static_range(len(strides)):
         steps, grown = [], []
         for i in tl.static_range(len(OFFSETS.offsets[a])):
-            if OFFSETS.offsets[a][i] == 0:
-                steps += [[]]
-            elif REFS.indices[a] < 0:
-                steps += [[strides[a].to(tl.int64) * OFFSETS.offsets[a][i]]]
-            else:
-                steps += [[wide_product(strides[a], OFFSETS.offsets[a][i], REFS.factors[a], PTX)]]
+            steps += [step_of(strides[a], OFFSETS.offsets[a][i], REFS, a, PTX)]
         for i in tl.static_range(len(points)):
             grown += [points[i] + step for step in steps]
         points = grown
@@ -150,7 +145,21 @@ def _steps(strides: tl.tuple, REFS: tl.constexpr, OFFSETS: tl.constexpr, PTX: tl
 
 
 @device_function
-def _moved(pointer: tl.tensor, steps: tl.tuple) -> tl.tensor:
+def step_of(
+    stride: tl.tensor, ELEMENTS: tl.constexpr, REFS: tl.constexpr, A: tl.constexpr, PTX: tl.constexpr
+) -> tl.tuple:
+    """Return the offsets, none or one, that lead so many elements along axis A. In 64 bits, a constant one is free."""
+    if ELEMENTS == 0:
+        step = []
+    elif REFS.indices[A] < 0:
+        step = [stride.to(tl.int64) * ELEMENTS]
+    else:
+        step = [wide_product(stride, ELEMENTS, REFS.factors[A], PTX)]
+    return step
+
+
+@device_function
+def moved(pointer: tl.tensor, steps: tl.tuple) -> tl.tensor:
     """Return the pointer plus all the steps."""
     for i in tl.static_range(len(steps)):
         pointer += steps[i]
@@ -253,7 +262,7 @@ def store(
         static(SPEC.memory.stores),
     )
     for i in tl.static_range(len(inside)):
-        pointer = _moved(tensor + offset, steps[i])
+        pointer = moved(tensor + offset, steps[i])
         if WIDTH == 1:
             tl.store(pointer, results[i], mask=inside[i])
         else:

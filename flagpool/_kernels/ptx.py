@@ -185,6 +185,17 @@ def added_if(
 
 
 @device_function
+def fma_if(left: tl.tensor, right: tl.tensor, total: tl.tensor, mask: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Return `total`, plus `left * right` where the mask is true. Given a selection, ptxas may not predicate that."""
+    if PTX and total.dtype == tl.float32:
+        CODE: tl.constexpr = "@$4 fma.rn.f32 $0, $2, $3, $0;"
+        total = tl.inline_asm_elementwise(CODE, "=f,0,f,f,b", [total, left, right, mask], tl.float32, True, 1)
+    else:
+        total = tl.where(mask, tl.fma(left, right, total), total)
+    return total
+
+
+@device_function
 def added_to_either(
     total: tl.tensor,
     other: tl.tensor,

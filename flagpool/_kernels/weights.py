@@ -3,6 +3,7 @@
 import triton.language as tl
 
 from flagpool._kernels.indexing import device_function, divide, fetch, static, windows_of
+from flagpool._kernels.memory import step_of
 
 
 @device_function
@@ -14,26 +15,28 @@ def tap_offsets(
     A: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> tl.tuple:
-    """Return, for each tap of an iteration along axis A, the offset of its weight and whether the window has it."""
+    """Return an offset along axis A, the step from there to each tap of an iteration, and whether the window has it."""
     AXIS: tl.constexpr = SPEC.axes[A]
     TAPS: tl.constexpr = SPEC.filter.axes[A]
+    STRIDES: tl.constexpr = SPEC.memory.strides.weights
     side, first = fetch(scalars, static(TAPS.numbers), SPEC.int64_index)
-    stride = fetch(scalars, static(SPEC.memory.strides.weights), SPEC.int64_index)[A]
-    offsets, exist = [], []
+    stride = fetch(scalars, STRIDES, SPEC.int64_index)[A]
+    steps, exist = [], []
     if TAPS.are_found:  # a strided backward meets other taps at each output
         windows = windows_of(scalars, static(AXIS.windows), SPEC.int64_index)
         scale = windows.scale[0]
         for i in tl.static_range(static(TAPS.taps)):
             reach = (origin + i * AXIS.gap + 1) * scale - 1 - output_index * windows.step - windows.first
             tap = reach // TAPS.dilation
-            offsets, exist = offsets + [first + tap * stride], exist + [(tap < side) & (reach % TAPS.dilation == 0)]
+            steps, exist = steps + [[tap * stride]], exist + [(tap < side) & (reach % TAPS.dilation == 0)]
     else:
         tap = side * 0
         if AXIS.span > 0:
             tap = iteration_along(iteration, scalars, A, SPEC) * TAPS.taps
+        first += tap * stride
         for i in tl.static_range(static(TAPS.taps)):
-            offsets, exist = offsets + [first + (tap + i) * stride], exist + [tap + i < side]
-    return offsets, exist
+            steps, exist = steps + [step_of(stride, i, STRIDES, A, SPEC.ptx)], exist + [tap + i < side]
+    return first, steps, exist
 
 
 @device_function

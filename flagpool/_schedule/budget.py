@@ -71,9 +71,7 @@ def _operations_to_combine(tiling: Tiling) -> int:
         return 3 * tiling.fields
     if reduction.selects:
         return 2 + 2 * tiling.fields
-    if reduction.has_weights:
-        return 3 if reduction.skips_padding else 2
-    return 1
+    return 2 if reduction.has_weights else 1
 
 
 def _fits_a_program(tiling: Tiling, device: Device) -> bool:

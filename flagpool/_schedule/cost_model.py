@@ -51,41 +51,40 @@ class Coefficients(NamedTuple):
     tail: float  # in lifetimes of a program
 
 
-_PREDICATED = 0.15  # of a skip, for a product whose element may lie outside the source
 _ISSUE = 0.14  # nanoseconds for a warp's instruction: four a cycle
 COEFFICIENTS = Coefficients(
     Instructions(
-        windows=49.3,
-        accesses=6.19,
-        sums=1.26,
-        skips=2.08,
-        maxima=4.32,
+        windows=49,
+        accesses=6.14,
+        sums=1.31,
+        skips=2.63,
+        maxima=4.36,
         argmax=3.5,
-        argmax_backward=2.2,
+        argmax_backward=2.21,
         remainders=2.64,
     ),
-    launch=1700,
+    launch=1690,
     byte=1.12,
-    late_share=0.493,
-    cached=0.482,
-    hopping_share=0.127,
-    abandoned_sector=72.9,
-    stored_sector=0.58,
+    late_share=0.498,
+    cached=0.489,
+    hopping_share=0.128,
+    abandoned_sector=72.7,
+    stored_sector=0.577,
     scattered_sector=1.46,
-    store_request=1.26,
+    store_request=1.27,
     refetched_sector=0.69,
-    line=0.304,
-    bank_turn=0.153,
-    shared_word=0.723,
-    wait=153,
-    cold_wait=943,
+    line=0.302,
+    bank_turn=0.154,
+    shared_word=0.725,
+    wait=154,
+    cold_wait=947,
     serial=0.901,
     registers=24.6,
-    loaded_register=0.579,
-    kept_register=0.986,
-    overlap=3.89,
-    overlappers=5.55,
-    tail=0.391,
+    loaded_register=0.576,
+    kept_register=0.984,
+    overlap=3.85,
+    overlappers=5.45,
+    tail=0.387,
 )
 
 
@@ -219,7 +218,7 @@ def _instructions(
     """Return a thread's operations. Of the `copies` of its block, `places` need index arithmetic of their own."""
     problem, reduction, work, words = tiling.problem, tiling.problem.reduction, tiling.thread_work, _words(tiling)
     combines, results = (work.reads * tiling.combines + work.joins) * copies, copies * tiling.results
-    accesses = loads * len(problem.read) + stores * len(problem.written) + weight_loads / 2
+    accesses = loads * len(problem.read) + stores * len(problem.written) + weight_loads / 3
     common = Instructions(windows=places * work.windows, accesses=accesses)
     if reduction.selects:
         ranking = 0 if tiling.exchanges_in_order else 4 * results * work.stores
@@ -229,8 +228,8 @@ def _instructions(
         remainders = combines + 2 * results * work.exchanges
         return common._replace(argmax_backward=words * combines, remainders=remainders * (tiling.fields - 1))
     if reduction.has_weights:
-        lacking = 0 if reduction.is_weight_gradient else _lacking(tiling)
-        skipped = lacking + (_PREDICATED if reduction.skips_padding else 0)
-        return common._replace(sums=words * combines, skips=combines * skipped)
+        return common._replace(
+            sums=words * combines, skips=loads + combines * _lacking(tiling) if reduction.skips_padding else 0
+        )
     divisions = work.reads * tiling.elements * copies if reduction.divides_terms else 0
     return common._replace(sums=words * (combines + divisions))

@@ -1,5 +1,7 @@
 """The inline PTX computes what the plain Triton beside it does. On a GPU, every other test of a kernel shows that."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests import filters, paths
@@ -26,7 +28,8 @@ def test_a_path_is_right_with_its_ptx(name, instructions):
         assert any(instruction in snippet for snippet in snippets), instruction
 
 
-def test_a_filter_widens_bfloat16_rightly_with_its_ptx():
+def test_a_filter_widens_bfloat16_and_skips_padding_rightly_with_its_ptx():
     with emulating_ptx() as snippets:
-        filters.check(paths.FILTERS["trained channels"])
-    assert any("0xffff0000" in snippet for snippet in snippets)
+        filters.check(replace(paths.FILTERS["trained channels"], weights="random special"))
+    for instruction in ("0xffff0000", "@$4 fma"):
+        assert any(instruction in snippet for snippet in snippets), instruction

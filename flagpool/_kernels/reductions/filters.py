@@ -8,8 +8,8 @@ import triton.language as tl
 
 from flagpool._kernels.entry import Tensors
 from flagpool._kernels.indexing import device_function, masks, static
-from flagpool._kernels.memory import load, widened
-from flagpool._kernels.ptx import opaque
+from flagpool._kernels.memory import load, moved, widened
+from flagpool._kernels.ptx import fma_if, opaque
 from flagpool._kernels.reductions.interface import ReductionFunctions
 from flagpool._kernels.weights import filter_offset, tap_offsets
 
@@ -26,17 +26,7 @@ def _filtered(
     SPEC: tl.constexpr,
 ) -> tl.tuple:
     """Return the partial results with one iteration's taps added. `end` numbers the previous iteration."""
-    first, has_filter = filter_offset(output_indices, static(SPEC.memory.strides.weights), scalars, SPEC)
-    offsets, exist = [first], [tl.full([], True, tl.int1)]
-    for a in tl.static_range(len(output_indices)):
-        if SPEC.filter.axes[a].taps > 0:
-            steps, along = tap_offsets(output_indices[a], origins[a], end + 1, scalars, a, SPEC)
-            more_offsets, more_exist = [], []
-            for i in tl.static_range(len(offsets)):
-                more_offsets += [offsets[i] + step for step in steps]
-                more_exist += [exist[i] & each for each in along]
-            offsets, exist = more_offsets, more_exist
-    weights = _loaded(tensors.weights, offsets, has_filter, exist, SPEC)
+    weights, exist = _window_weights(tensors, output_indices, origins, end + 1, scalars, SPEC)
     elements, _ = load(tensors, origins, limits, scalars, SPEC)
     inside = ()
     if SPEC.filter.skips_elements:
@@ -122,14 +112,41 @@ def _summed(
     for i in tl.static_range(len(STAGE.groups)):
         total = partials[i] if len(partials) > 0 else zero
         for j in tl.static_range(len(STAGE.groups[i])):
-            more = total + weights[STAGE.taps[i][j]] * items[STAGE.groups[i][j]]
-            if SPEC.filter.skips_elements:
-                more = tl.where(inside[STAGE.groups[i][j]], more, total)
+            weight, item = weights[STAGE.taps[i][j]], items[STAGE.groups[i][j]]
             if SPEC.filter.may_lack[STAGE.taps[i][j]]:
-                more = tl.where(exist[STAGE.taps[i][j]], more, total)
-            total = more
+                mask = exist[STAGE.taps[i][j]]
+                if SPEC.filter.skips_elements:
+                    mask &= inside[STAGE.groups[i][j]]
+                total = fma_if(weight, item, total, mask, SPEC.ptx)
+            elif SPEC.filter.skips_elements:
+                total = fma_if(weight, item, total, inside[STAGE.groups[i][j]], SPEC.ptx)
+            else:
+                total = tl.fma(weight, item, total)
         totals += [opaque(total, SPEC.ptx)]  # LLVM can abort when it packs such sums into vectors
     return totals
+
+
+@device_function
+def _window_weights(
+    tensors: Tensors,
+    output_indices: tl.tuple,
+    origins: tl.tuple,
+    iteration: tl.tensor,
+    scalars: tl.tuple,
+    SPEC: tl.constexpr,
+) -> tl.tuple:
+    """Return the weight of each of one iteration's taps, row-major, and whether the window has that tap."""
+    corner, has_filter = filter_offset(output_indices, static(SPEC.memory.strides.weights), scalars, SPEC)
+    steps, exist = [[]], [tl.full([], True, tl.int1)]
+    for a in tl.static_range(len(output_indices)):
+        if SPEC.filter.axes[a].taps > 0:
+            first, steps_along, along = tap_offsets(output_indices[a], origins[a], iteration, scalars, a, SPEC)
+            more_steps, more_exist = [], []
+            for i in tl.static_range(len(steps)):
+                more_steps += [steps[i] + step for step in steps_along]
+                more_exist += [exist[i] & each for each in along]
+            corner, steps, exist = corner + first, more_steps, more_exist
+    return _loaded(tensors.weights + corner, steps, has_filter, exist, SPEC), exist
 
 
 @device_function
@@ -142,24 +159,22 @@ def _axis_weights(
     SPEC: tl.constexpr,
 ) -> tl.tuple:
     """Return one iteration's weights along each axis in turn, and whether the window has each of those taps."""
-    first, has_filter = filter_offset(output_indices, static(SPEC.memory.strides.weights), scalars, SPEC)
-    offsets, exist = [], []
+    corner, has_filter = filter_offset(output_indices, static(SPEC.memory.strides.weights), scalars, SPEC)
+    steps, exist = [], []
     for a in tl.static_range(len(output_indices)):
         if SPEC.filter.axes[a].taps > 0:
-            steps, along = tap_offsets(output_indices[a], origins[a], iteration, scalars, a, SPEC)
-            offsets, exist = offsets + [first + step for step in steps], exist + along
-    return _loaded(tensors.weights, offsets, has_filter, exist, SPEC), exist
+            first, steps_along, along = tap_offsets(output_indices[a], origins[a], iteration, scalars, a, SPEC)
+            steps, exist = steps + [[first] + step for step in steps_along], exist + along
+    return _loaded(tensors.weights + corner, steps, has_filter, exist, SPEC), exist
 
 
 @device_function
-def _loaded(
-    weights: tl.tensor, offsets: tl.tuple, has_filter: tl.tensor, exist: tl.tuple, SPEC: tl.constexpr
-) -> tl.tuple:
-    """Return the weight at each offset, as a tile. One that does not exist has no particular value."""
+def _loaded(corner: tl.tensor, steps: tl.tuple, has_filter: tl.tensor, exist: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """Return the weight at the end of each list of steps, as a tile. One that does not exist has any value."""
     loaded = []
-    for i in tl.static_range(len(offsets)):
+    for i in tl.static_range(len(steps)):
         mask = has_filter & exist[i] if SPEC.filter.may_lack[i] else has_filter
-        pointer, mask = tl.broadcast(weights + offsets[i], mask)
+        pointer, mask = tl.broadcast(moved(corner, steps[i]), mask)
         loaded += [tl.broadcast_to(widened(tl.load(pointer, mask=mask)), [SPEC.tile.height, SPEC.tile.width])]
     return loaded
 

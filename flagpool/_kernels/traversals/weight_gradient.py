@@ -13,7 +13,7 @@ import triton.language as tl
 from flagpool._kernels.entry import Tensors
 from flagpool._kernels.indexing import advanced, bounds, device_function, divide, fetch, locate, masks, static
 from flagpool._kernels.memory import joined, load, load_outputs
-from flagpool._kernels.ptx import opaque
+from flagpool._kernels.ptx import fma_if, opaque
 from flagpool._kernels.weights import filter_offset, iteration_along
 
 
@@ -62,8 +62,10 @@ def _extended(
     for tap in tl.static_range(len(sums)):
         total = sums[tap]
         for i in tl.static_range(len(gradients)):
-            more = total + gradients[i] * elements[WINDOWS[i][tap]]
-            total = tl.where(inside[i // SPEC.memory.store], more, total) if SPEC.traversal.overhangs else more
+            if SPEC.traversal.overhangs:
+                total = fma_if(gradients[i], elements[WINDOWS[i][tap]], total, inside[i // SPEC.memory.store], SPEC.ptx)
+            else:
+                total = tl.fma(gradients[i], elements[WINDOWS[i][tap]], total)
         extended += [opaque(total, SPEC.ptx)]
     return extended
 
