@@ -17,6 +17,7 @@ from flagpool._runtime.build import Target, build
 from tests.cases import Case, both_ways, instrumented, planning_only
 from tests.choosers import features, preferring
 from tests.filters import Filter
+from tests.tuple_lengths import confusable_functions
 
 CL = "channels_last"
 
@@ -226,7 +227,9 @@ def shifts_that_ptxas_mixes_up(ptx):
 def compile_all(name, step=1):
     target = Target("hip", name, 64) if name.startswith("gfx") else Target("cuda", int(name[3:]), 32)
     for kernel in kernels()[:: int(step)]:
-        compiled = build(kernel, target)
+        with confusable_functions() as confusable:
+            compiled = build(kernel, target)
+        assert not confusable, confusable
         ptx = compiled.asm.get("ptx", "")
         assert "16x2" not in ptx.replace("f16x2", ""), "ptxas can get packed integers wrong"
         assert "0xffffffffffffff80;" not in ptx, "Triton packs a negative `other` wrongly"

@@ -2,10 +2,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton.language as tl
+from triton.compiler.code_generator import CodeGenerator
 
 from tests import paths
 from tests.cases import check, specs, succeeds
 from tests.huge import check_huge
+from tests.tuple_lengths import confusable_functions
 
 
 @pytest.mark.parametrize("int64_index", [False, True], ids=["32-bit", "64-bit"])
@@ -37,6 +40,19 @@ def test_that_would_notice_the_offsets_that_ptxas_gets_wrong():
 
     assert paths.shifts_that_ptxas_mixes_up(ptx(2, 2, 1)) == [[4, 4, 2]]
     assert paths.shifts_that_ptxas_mixes_up(ptx(2, 2, 2)) == []
+
+
+@pytest.mark.parametrize(
+    ("lengths", "constant", "expected"),
+    [((1, 2), 0, {"sum"}), ((0, 5), 0, {"sum"}), ((1, 2), 1, set()), ((0, 1), 0, set())],
+)
+def test_that_would_notice_the_calls_that_triton_confuses(lengths, constant, expected, monkeypatch):
+    monkeypatch.setattr(CodeGenerator, "call_JitFunction", lambda *_: None)
+    tile = object.__new__(tl.tensor)
+    with confusable_functions() as found:
+        CodeGenerator.call_JitFunction(None, sum, [(tile, tile), (tile,), 0], {})
+        CodeGenerator.call_JitFunction(None, sum, [*((tile,) * n for n in lengths), constant], {})
+    assert found == expected
 
 
 @pytest.mark.gpu

@@ -24,7 +24,9 @@ from flagpool._schedule.options import filter_options
 from flagpool._schedule.search import Pick
 from flagpool._schedule.traffic import SECTOR
 
-_PROGRAMS = (6, 12)  # for each multiprocessor. With fewer the last ones run alone, and more write more partial sums
+# The warps of a program, and the programs for each multiprocessor. More programs write more partial sums. Twelve of two
+# warps measure up to a third slower than the cost model predicts.
+_GRIDS = (4, 6), (4, 12), (2, 6)
 _STACK = 8  # taps whose sums go through shared memory together
 _L2_SHARE = 0.5  # of the sectors that programs load again, that miss L1
 # What it costs to add up one sum, counted in words of shared memory:
@@ -45,8 +47,8 @@ def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Sc
     axes = [pick(f"axis {a}", _options(problem, a, load if a == last else 1)) for a in range(last + 1)]
     w, along = problem.windows[last], axes[last]
     vector = math.gcd(load, along.block * w.step, along.taps * w.dilation)
-    warps = pick("warps", (4, 2))
-    traversal = WeightGradient(pick("programs", _PROGRAMS) * device.multiprocessors)
+    warps, programs = pick("grid", _GRIDS)
+    traversal = WeightGradient(programs * device.multiprocessors)
     rows = warps * device.warp_size * channels // planes
     return problem, Schedule(tuple(axes), vector, plane_axis, planes, planes > 1, rows, warps, traversal=traversal)
 
