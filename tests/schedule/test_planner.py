@@ -15,7 +15,7 @@ from flagpool._schedule import choose
 from flagpool._schedule.device import H100, Device
 from flagpool._schedule.plan import plan
 from flagpool._schedule.single import Candidate, Pass
-from flagpool._schedule.traversals import exchange
+from flagpool._schedule.traversals import exchange, walk
 from flagpool._schedule.traversals.exchange import Exchange
 from flagpool._schedule.traversals.scatter import Scatter
 from flagpool._schedule.traversals.slide import Slide
@@ -96,6 +96,12 @@ def test_a_global_average_reads_a_few_innermost_channels_together(shape):
     first = forward.passes[0]
     assert first.problem.axes[first.schedule.plane_axis].strides.src == 1
     assert first.schedule.planes >= shape[1]
+
+
+@pytest.mark.parametrize(("depth", "is_walked"), [(12, False), (15, False), (40, True)])
+def test_the_backward_of_a_max_is_not_walked_mostly_through_padding(depth, is_walked):
+    pool = Workload("max_pool2d", (64, 1024, depth, 16), {"kernel_size": 11, "stride": 1})
+    assert bool(walk.options(describe(pool.call("backward"))[0])) == is_walked
 
 
 def test_a_window_far_longer_than_its_input_needs_no_large_buffer():

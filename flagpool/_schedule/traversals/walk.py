@@ -23,6 +23,8 @@ def options(problem: Problem) -> list[tuple[AxisSchedule, Traversal]]:
         return []
     if not (w.overlap and 2 <= w.taps <= _MOST_TAPS and len(problem.pooled) > 1):
         return []
+    if problem.reduction.is_argmax_backward and 2 * w.source < w.length:  # most steps would compare only padding
+        return []
     lengths = {ceil_div(w.size, max(round(w.size / about), 1)) for about in (8, 16, 32)}
     return [(ONE_ELEMENT, Walk(length)) for length in sorted(lengths)]
 
