@@ -1,12 +1,14 @@
 """Losses that write their windows as convolutions, with their gradient. The libraries are unmodified."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 
 import flagpool
 from benchmark import losses, timing
+from flagpool._runtime import rule
 
 ATEN_SETTINGS = {"cudnn.benchmark": {"benchmark": True}, "no TF32": {"allow_tf32": False}}
 
@@ -33,6 +35,10 @@ def test_loss(record, pytestconfig, name):
     # PyTorch's float64 would take minutes over whole volumes.
     small = losses.pair([*shape[:2], *(min(side, 32) for side in shape[2:])], "cuda")
     theirs = losses.error(losses.gradient(loss, *small), loss, *small)
-    error = losses.error(flagpool.enable()(losses.gradient)(loss, *small), loss, *small)
+    flagpool.report(reset=True)
+    with mock.patch.object(rule, "LARGE", 0), flagpool.enable():  # or calls this small would be PyTorch's
+        gradient = losses.gradient(loss, *small)
+    assert [calls.ran > 0 and not calls.handed_back for calls in flagpool.report().values()] == [True] * 2
+    error = losses.error(gradient, loss, *small)
     assert error < 1e-3
     record({"table": "losses", "loss": name, **row, "PyTorch's error": f"{theirs:.0e}", "flagpool's": f"{error:.0e}"})

@@ -55,7 +55,7 @@ def test_the_fit_gives_the_coefficients_that_are_shipped():
 
 
 def test_the_gate_fails_on_each_kind_of_regression():
-    rows = gate.committed_for("NVIDIA H200")
+    rows = gate.committed_for("NVIDIA H100")
     call = max((row for row in rows if "copy" in row), key=lambda row: row["flagpool"])
     step = next(row for row in rows if row.get("table") == "networks")
 
@@ -85,5 +85,5 @@ def test_the_gate_times_the_calls_of_the_committed_rows():
 def test_the_manual_quotes_the_stored_rows():
     manual = " ".join((ROOT / "docs/performance.md").read_text().split())
     for title in ("networks", "programs", "compiled losses", "overview", "means, layers", "changing shapes"):
-        for line in summary.sections(gate.committed_for("H200"))[title]:
+        for line in summary.sections(gate.committed_for("H100"))[title]:
             assert "| {} | {} | {} | {} |".format(*line.values()) in manual
