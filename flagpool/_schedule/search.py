@@ -51,7 +51,7 @@ def descend(make: Callable[[Pick], Made], cost: Callable[[Made], float], thoroug
     def improved(best: _Trial[Made], decision: str) -> _Trial[Made]:
         """Return the best trial among those that differ from `best` in one decision."""
         indices = best.pick.indices
-        smaller = [{name: less} for name, i in indices.items() if name != decision for less in range(i)[-2:]]
+        smaller = [{name: less} for name, i in indices.items() if name != decision for less in range(i)]
         for index in range(best.pick.counts.get(decision, 0)):
             others = [tried({**indices, decision: index})]
             is_close = thorough and index != indices.get(decision, 0) and others[0].cost < _CLOSE * best.cost

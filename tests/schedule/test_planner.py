@@ -118,6 +118,12 @@ def test_the_search_finds_a_walk_that_only_a_smaller_block_has_room_for(name, de
         assert choose.choose(problem, device).seconds < 1.05 * choose.candidates(problem, device)[0].seconds
 
 
+@pytest.mark.parametrize("name", ["convnext-3", "convnext-3+cl", "mednext-up"])
+def test_the_search_gives_up_an_outer_block_for_a_longer_inner_one(name):
+    problem, _ = describe(workloads.named(name).call("weight gradient"))
+    assert choose.choose(problem, H100).seconds < 1.05 * choose.candidates(problem, H100)[0].seconds
+
+
 @pytest.mark.parametrize(
     ("op", "shape", "side", "order"),
     [("avg_pool2d", [64, 2, 256, 256], 2, [0, 2, 3, 1]), ("max_pool3d", [32, 48, 45, 28, 28], 8, [0, 2, 4, 1, 3])],
