@@ -5,12 +5,11 @@ coefficients that were fitted to stored timings. A launch is about as slow as th
 cache, the L1 cache, issuing instructions, and threads that wait while too few others are resident. Its last programs
 then finish on a GPU that is emptying.
 
-For example, a launch that reads 64 MB and writes 8 MB, at 3,400 GB/s and with `byte` at 1.11, keeps memory busy for
-23.5 µs. If its instructions take 10 µs and the rest is small, the five join to about 23.7 µs, and `launch` adds 1.8. A
+For example, a launch that reads 64 MB and writes 8 MB, at 3,400 GB/s and with `byte` at 1.1, keeps memory busy for
+23.3 µs. If its instructions take 10 µs and the rest is small, the five join to about 23.5 µs, and `launch` adds 1.7. A
 schedule with three times the instructions would take 34 µs. The model is used only to rank schedules.
 """
 
-import math
 import operator
 from typing import NamedTuple
 
@@ -54,37 +53,37 @@ class Coefficients(NamedTuple):
 _ISSUE = 0.14  # nanoseconds for a warp's instruction: four a cycle
 COEFFICIENTS = Coefficients(
     Instructions(
-        windows=47.6,
-        accesses=6.18,
-        sums=1.3,
-        skips=2.78,
-        maxima=4.34,
-        argmax=3.5,
+        windows=46.6,
+        accesses=6.21,
+        sums=1.28,
+        skips=2.72,
+        maxima=4.37,
+        argmax=3.49,
         argmax_backward=2.2,
-        remainders=2.65,
+        remainders=2.64,
     ),
-    launch=1730,
-    byte=1.12,
-    late_share=0.505,
-    cached=0.516,
-    hopping_share=0.126,
-    abandoned_sector=74.6,
-    stored_sector=0.516,
-    scattered_sector=1.44,
-    store_request=1.33,
-    refetched_sector=0.695,
-    line=0.3,
-    bank_turn=0.167,
+    launch=1710,
+    byte=1.1,
+    late_share=0.511,
+    cached=0.524,
+    hopping_share=0.105,
+    abandoned_sector=76.5,
+    stored_sector=0.518,
+    scattered_sector=1.43,
+    store_request=1.31,
+    refetched_sector=0.688,
+    line=0.296,
+    bank_turn=0.171,
     shared_word=0.725,
-    wait=155,
-    cold_wait=944,
-    serial=0.9,
-    registers=24.6,
-    loaded_register=0.578,
-    kept_register=0.982,
-    overlap=3.82,
-    overlappers=5.24,
-    tail=0.401,
+    wait=167,
+    cold_wait=915,
+    serial=0.902,
+    registers=24.7,
+    loaded_register=0.568,
+    kept_register=0.979,
+    overlap=3.66,
+    overlappers=5.22,
+    tail=0.405,
 )
 
 
@@ -160,7 +159,7 @@ def count(tiling: Tiling, device: Device) -> LaunchWork:
         abandoned_sectors=problem.outputs / filled * len(ragged),
         read_bytes=read * (1 + other_readers) if reread_distance > device.l2_bytes / 2 else read,
         late_bytes=read * traffic.late_reads(tiling),
-        hopping_bytes=0 if schedule.consecutive else read * math.log2(schedule.planes) / 2,
+        hopping_bytes=read * traffic.hops(tiling),
         refetched_sectors=read / SECTOR * other_readers,
         loaded_lines=loads * load.granules(problem, problem.read, LINE) + weight_loads * weight_lines,
         bank_turns=loads * load.turns(tiling, SRC),

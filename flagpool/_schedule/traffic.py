@@ -66,6 +66,15 @@ def late_reads(tiling: Tiling) -> float:
     return times - 1
 
 
+def hops(tiling: Tiling) -> float:
+    """Return how much a tile's reads hop about in memory: between its planes, or past the rest of each cache line."""
+    problem, schedule = tiling.problem, tiling.schedule
+    if not schedule.consecutive:
+        return math.log2(schedule.planes) / 2
+    in_a_line = min(tiling.windows[schedule.plane_axis].size, LINE / problem.itemsize(SRC))
+    return 1 if schedule.planes < in_a_line else 0
+
+
 def spread(tiling: Tiling, threads: float, vector: float, loads: bool) -> list[tuple[int, float, float]]:
     """Return `Access.spread` for neighbouring threads. With a `vector` of channels, they lie along those first."""
     schedule, found = tiling.schedule, []

@@ -9,7 +9,7 @@ from benchmark import workloads
 from benchmark.workloads import Workload
 from flagpool._lowering.schedule import ONE_ELEMENT, PLAIN, AxisSchedule, Schedule
 from flagpool._ops.contract import describe
-from flagpool._problem.operands import DST
+from flagpool._problem.operands import DST, SRC
 from flagpool._problem.reductions import MAX, MEAN
 from flagpool._schedule import choose
 from flagpool._schedule.device import H100, Device
@@ -96,6 +96,14 @@ def test_a_global_average_reads_a_few_innermost_channels_together(shape):
     first = forward.passes[0]
     assert first.problem.axes[first.schedule.plane_axis].strides.src == 1
     assert first.schedule.planes >= shape[1]
+
+
+@pytest.mark.parametrize("name", ["project-excite-keep-w+cl", "project-excite-keep-d+cl", "cbam-global-max+cl"])
+def test_a_large_reduction_over_innermost_channels_reads_whole_cache_lines(name):
+    problem, _ = describe(workloads.named(name).call("forward"))
+    (only,) = choose.choose(problem, H100).passes
+    assert only.schedule.planes * problem.itemsize(SRC) == 128
+    assert only.schedule.warps <= 16
 
 
 @pytest.mark.parametrize(("depth", "is_walked"), [(12, False), (15, False), (40, True)])

@@ -16,6 +16,7 @@ from flagpool._schedule.search import Pick
 _LINE_BYTES = 128
 _MANY_ELEMENTS = 16  # in a window: registers are then better spent on a block than on a wide vector
 _MOST_LANES = 128
+_MOST_THREADS = 512  # in a program. Twice as many measure 9% slower as a mean
 
 
 def applies(problem: Problem, device: Device) -> bool:
@@ -38,7 +39,8 @@ def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Sc
     """Return the problem, perhaps with its channels moved outside its windows, and a schedule for it."""
     problem, axis, vector, planes = tile(problem, pick)
     schedule = outer_schedule(problem, problem.pooled, pick)
-    schedule = with_lanes(problem, schedule, device.share(problem.outputs / vector), _MOST_LANES, pick)
+    most_lanes = min(_MOST_LANES, _MOST_THREADS * vector // planes)
+    schedule = with_lanes(problem, schedule, device.share(problem.outputs / vector), most_lanes, pick)
     schedule = deepened(problem, schedule, vector)
     lanes = math.prod([along.lanes for along in schedule.axes])
     transposes = problem.axes[axis].strides.dst != 1
