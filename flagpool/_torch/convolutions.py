@@ -18,6 +18,7 @@ from flagpool._ops.calls import Call, Fallback, fits_int32
 from flagpool._ops.filters import checked_windows, may_be_channels_last, output_shape
 from flagpool._ops.operators import FILTERS, Operator
 from flagpool._runtime import runner
+from flagpool._runtime.counts import COUNTS
 from flagpool._runtime.executable import Results
 from flagpool._runtime.native import bindings
 from flagpool._runtime.runner import Caller
@@ -25,6 +26,7 @@ from flagpool._torch.overrides import OverrideHandle
 from flagpool._torch.state import Selection, bits_of
 
 _BITS = {family.dims + 2: bits_of(family) for family in FILTERS}  # by the rank of the weight
+_RECORDED = "a second derivative under a dispatch mode or saved-tensor hooks"
 
 _thread = threading.local()
 
@@ -82,6 +84,8 @@ def double_backward(override: OverrideHandle, keys: torch.DispatchKeySet, *args:
     is_recorded = keys.has(torch.DispatchKey.Python) or (
         torch.is_grad_enabled() and _internals.has_saved_tensor_hooks()
     )
+    if is_ours and is_recorded:
+        COUNTS["convolution_backward", _RECORDED].in_python += 1
     if not is_ours or is_recorded:
         return _atens_double_backward(override, keys, *args)
 

@@ -130,7 +130,9 @@ def test_a_second_derivative_that_is_left_to_aten_is_left_whole(route):
         (slope,) = torch.autograd.grad(F.conv2d(x, weight, groups=3), x, gradient, create_graph=True)
         assert_ran(*OPERATORS)
         torch.autograd.grad(slope, gradient, x.detach(), create_graph=True)  # which repeats the forward's call
-        assert_ran()
+        reasons = {"a second derivative under a dispatch mode or saved-tensor hooks": 1}
+        seen = {name: (calls.ran, calls.handed_back) for name, calls in flagpool.report(reset=True).items()}
+        assert seen == {"convolution_backward": (0, reasons)}
         F.conv2d(x, weight, groups=3)
     assert_ran("convolution")
 
