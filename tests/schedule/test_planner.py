@@ -119,17 +119,15 @@ def test_a_window_far_longer_than_its_input_needs_no_large_buffer():
     assert [made.scratch_bytes for made in plans_of(workload)] == [0, 0]
 
 
-@pytest.mark.parametrize("name", ["s3d-inception-max", "s3d-inception-max+cl", "large-k3s1+cl", "hard-56"])
+WALKS = ["s3d-inception-max", "s3d-inception-max+cl", "large-k3s1+cl", "hard-56"]
+LONG_INNER_BLOCKS = ["convnext-3", "convnext-3+cl", "mednext-up"]  # of their weight gradients
+
+
+@pytest.mark.parametrize("name", WALKS + LONG_INNER_BLOCKS)
 @pytest.mark.parametrize("device", [H100, H100._replace(gigabytes_per_second=4800)], ids=["H100", "faster memory"])
-def test_the_search_finds_a_walk_that_only_a_smaller_block_has_room_for(name, device):
+def test_the_search_finds_what_only_a_smaller_block_elsewhere_has_room_for(name, device):
     for problem in problems_of(workloads.named(name)):
         assert choose.choose(problem, device).seconds < 1.05 * choose.candidates(problem, device)[0].seconds
-
-
-@pytest.mark.parametrize("name", ["convnext-3", "convnext-3+cl", "mednext-up"])
-def test_the_search_gives_up_an_outer_block_for_a_longer_inner_one(name):
-    problem, _ = describe(workloads.named(name).call("weight gradient"))
-    assert choose.choose(problem, H100).seconds < 1.05 * choose.candidates(problem, H100)[0].seconds
 
 
 @pytest.mark.parametrize(
