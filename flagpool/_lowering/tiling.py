@@ -152,15 +152,22 @@ class Tiling:
         return math.prod(filter(None, self.taps))
 
     @property
+    def fastest_axis(self) -> int:
+        """Return the axis along which neighbouring threads lie."""
+        if self.schedule.consecutive:
+            return self.schedule.plane_axis
+        return next((a for a in reversed(self.axes) if self.windows[a].size > 1), self.last)
+
+    @property
     def moves_weights(self) -> bool:
         """Return whether the weights need a pass of their own, to or from a layout with the filters innermost."""
-        problem, schedule = self.problem, self.schedule
+        problem = self.problem
         if not problem.reduction.has_weights or problem.reduction.is_separable or problem.operand(WEIGHTS).scratch:
             return False
         if problem.reduction.is_weight_gradient:
             return True
-        has_many = schedule.consecutive and self.windows[schedule.plane_axis].size >= _MANY_FILTERS
-        return has_many and problem.axes[schedule.plane_axis].strides.weights > 1
+        axis = problem.axes[self.fastest_axis]
+        return axis.windows.is_untouched and axis.windows.size >= _MANY_FILTERS and axis.strides.weights > 1
 
     @property
     def stores(self) -> tuple[tuple[int, ...], ...]:

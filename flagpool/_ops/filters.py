@@ -32,10 +32,7 @@ def describe(call: Call) -> tuple[Problem, tuple[Layout, ...]]:
     has_transposed_windows = is_backward != bool(call.options.transposed)
     if has_transposed_windows:
         spatial = [_transposed(axis) for axis in spatial]
-    if not call.is_channels_last:
-        axes = (batch, channels, filters, *spatial)
-    else:
-        axes = (batch, filters, *spatial, channels) if is_backward else (batch, *spatial, channels, filters)
+    axes = (batch, *spatial, channels, filters) if call.is_channels_last else (batch, channels, filters, *spatial)
     tensors = operands(
         src=Operand(dtype, call.source.aligned),
         dst=Operand(dtype),

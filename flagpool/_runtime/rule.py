@@ -71,12 +71,9 @@ def _work(call: Call, windows: Sequence[Windows]) -> int:
 
 def _is_a_matrix_product(call: Call) -> bool:
     """Return whether each element meets so many filters that cuDNN's tensor cores can be faster than our kernels."""
-    filters, has_one_channel = multiplier(call), call.input.shape[1] == 1
-    if not _SOME_FILTERS < filters <= _MANY_FILTERS:
-        return filters > _MANY_FILTERS
-    if call.operator.backward:  # our loads of one filter's gradient lie far apart in channels-last
-        return call.is_channels_last and not has_one_channel and bool(call.options.output_mask[0])
-    return has_one_channel and not call.options.transposed and any(stride > 1 for stride in call.options.stride)
+    is_plain_forward = not call.operator.backward and not call.options.transposed
+    is_a_stem = is_plain_forward and call.input.shape[1] == 1 and any(stride > 1 for stride in call.options.stride)
+    return multiplier(call) > (_SOME_FILTERS if is_a_stem else _MANY_FILTERS)
 
 
 def _aten_cannot_stand_in(call: Call) -> bool:

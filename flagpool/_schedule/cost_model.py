@@ -195,9 +195,10 @@ def _weights(tiling: Tiling, copies: float, load: Access) -> tuple[float, float]
         return 0, 0
     filters = Access(1, [(a, apart, threads) for a, apart, threads in load.spread if a not in problem.pooled])
     differ = plane_axis >= 0 and problem.axes[plane_axis].strides.weights
-    if differ and tiling.moves_weights:  # then they are adjacent, in float32
-        return tiling.weights * copies, min(filters.elements, tiling.windows[plane_axis].size / copies) * 4 / LINE
-    return tiling.weights * (copies if differ else 1), filters.granules(problem, (WEIGHTS,), LINE)
+    held = tiling.weights * (copies if differ else 1)
+    if tiling.moves_weights:  # then they are adjacent, in float32
+        return held, min(filters.elements, tiling.windows[tiling.fastest_axis].size / copies) * 4 / LINE
+    return held, filters.granules(problem, (WEIGHTS,), LINE)
 
 
 def _lacking(tiling: Tiling) -> float:

@@ -29,7 +29,7 @@ def with_weights_pass(main: Pass, tiling: Tiling, device: Device) -> tuple[Pass,
     real = Operand(weights.type, aligned=False, stands_for=WEIGHTS)
     is_gradient = isinstance(traversal, WeightGradient)
     buffer = Operand(weights.type if weights.type.size > 4 else FP32, aligned=False, scratch=True, lasts=is_gradient)
-    reordered, axes = _filters_innermost(main.problem, main.schedule.plane_axis)
+    reordered, axes = _filters_innermost(main.problem, tiling.fastest_axis)
     main = main._replace(problem=reordered.having(weights=buffer._replace(aligned=not is_gradient)))
     if not isinstance(traversal, WeightGradient):
         copy = simplified(Problem(MEAN, axes, operands(src=real, dst=buffer), is_dynamic=True))

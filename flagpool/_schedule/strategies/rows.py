@@ -84,7 +84,9 @@ def _repeated(problem: Problem, schedule: Schedule, device: Device, pick: Pick) 
     threads = max(lanes, 4 * device.warp_size)
     moved = (problem.bytes_read + problem.bytes_written) / problem.outputs * results / lanes
     untouched = [(w.size, -a) for a, w in enumerate(problem.windows[:-1]) if a not in problem.pooled]
-    planes, axis = max(untouched, default=(1, 0))
+    longest = max(untouched, default=(1, 0))
+    sharing = [(size, a) for size, a in untouched if problem.reduction.has_weights and not problem.axes[-a].strides.weights]
+    planes, axis = pick("planes", [longest, *sharing])
     in_flight, packs = pick("repeats", _REPEATS)
     repeats = min(
         power_of_two(math.ceil(in_flight / moved)), power_of_two(max(planes, 2)), most_repeats(problem, schedule)
