@@ -79,14 +79,11 @@ def double_backward(override: OverrideHandle, keys: torch.DispatchKeySet, *args:
     """
     grad_grad_input, grad_grad_weight, grad_grad_bias, grad_output, weight, image, *options, output_mask = args
     selection, (*_, transposed, _, groups) = override.selection(), options
-    is_ours = selection and _is_selected(selection, weight, transposed, groups) and image.numel()
+    if not (selection and _is_selected(selection, weight, transposed, groups) and image.numel()):
+        return _atens_double_backward(override, keys, *args)
     # A traced graph must not depend on the switch, nor what a checkpoint saves: it may recompute on the other side.
-    is_recorded = keys.has(torch.DispatchKey.Python) or (
-        torch.is_grad_enabled() and _internals.has_saved_tensor_hooks()
-    )
-    if is_ours and is_recorded:
+    if keys.has(torch.DispatchKey.Python) or (torch.is_grad_enabled() and _internals.has_saved_tensor_hooks()):
         COUNTS["convolution_backward", _RECORDED].in_python += 1
-    if not is_ours or is_recorded:
         return _atens_double_backward(override, keys, *args)
 
     def backward(image: Tensor, weight: Tensor, wanted: int) -> Tensor:

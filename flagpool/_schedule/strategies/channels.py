@@ -12,8 +12,8 @@ from flagpool._problem.windows import power_of_two
 from flagpool._schedule.device import Device
 from flagpool._schedule.options import deepened, outer_schedule, with_lanes
 from flagpool._schedule.search import Pick
+from flagpool._schedule.traffic import LINE
 
-_LINE_BYTES = 128
 _MANY_ELEMENTS = 16  # in a window: registers are then better spent on a block than on a wide vector
 _MOST_LANES = 128
 _MOST_THREADS = 512  # in a program. Twice as many measure 9% slower as a mean
@@ -47,7 +47,7 @@ def candidate(problem: Problem, device: Device, pick: Pick) -> tuple[Problem, Sc
     pack = transposes and lanes == 1 and 2 * problem.outputs > problem.inputs
     warps = max(4, lanes * planes // vector // device.warp_size)
     rows = warps * device.warp_size * vector // planes
-    if transposes and lanes == 1 and rows * problem.itemsize(DST) < _LINE_BYTES // 2:  # the stores would be short
+    if transposes and lanes == 1 and rows * problem.itemsize(DST) < LINE // 2:  # the stores would be short
         rows, warps = pick("rows", ((rows, warps), (2 * rows, 2 * warps), (4 * rows, warps), (8 * rows, warps)))
     return problem, schedule._replace(
         plane_axis=axis, planes=planes, consecutive=True, rows=rows, warps=warps, pack=pack
@@ -71,7 +71,7 @@ def _tiles(problem: Problem) -> tuple[int, list[int], list[int], Problem]:
     """Return the channel axis, the vectors and tile widths to try, and the problem that goes with a width."""
     axis = channel_axis(problem)
     assert axis is not None
-    size, line = problem.windows[axis].size, _LINE_BYTES // problem.itemsize(SRC)
+    size, line = problem.windows[axis].size, LINE // problem.itemsize(SRC)
     full = problem.vector(SRC if problem.axes[axis].strides.src == 1 else DST, axis)
     vectors = sorted({min(full, 4), min(full, 2) if problem.window_elements > _MANY_ELEMENTS else full})
     if axis < len(problem.axes) - 1:
