@@ -25,7 +25,10 @@ MATRIX_PRODUCT = "so many filters of each channel that it is a matrix product"
 CONVOLUTION_REASONS = SMALL_CONVOLUTION, MATRIX_PRODUCT
 
 _TERMS_PER_ELEMENT = 8  # additions or multiply-adds that take about as long as moving one element
-_SOME_FILTERS, _MANY_FILTERS = 16, 32  # of each channel, beyond which tensor cores win some calls, and most
+_SLOWER_BACKWARD = 4  # ATen sums a weight's gradient in a few blocks, so a convolution's backward is large sooner
+_SOME_FILTERS, _MANY_FILTERS = 16, 32  # of a single channel, beyond which tensor cores win some calls, and many
+_SMALL_WINDOW = 16  # elements, up to which they need the larger of those numbers
+_MOST_FILTERS = 128  # of each of several channels, at which they have nearly caught up
 _LONG_AXIS = 4096  # elements, from which ATen's adaptive and 3D pools can run out of shared memory or of grid
 
 
@@ -39,12 +42,12 @@ def fallback_reason(call: Call) -> str | None:
         windows = checked_windows(call)
     except Fallback as reason:
         return str(reason)
-    is_large = _work(call, windows) >= LARGE
+    work = _work(call, windows)
     if call.weight:
-        if not is_large:
+        if work < (LARGE // _SLOWER_BACKWARD if call.operator.backward else LARGE):
             return SMALL_CONVOLUTION
         return MATRIX_PRODUCT if _is_a_matrix_product(call) else None
-    return None if is_large or needs_flagpool(call) else SMALL_POOL
+    return None if work >= LARGE or needs_flagpool(call) else SMALL_POOL
 
 
 def needs_flagpool(call: Call) -> bool:
@@ -71,9 +74,14 @@ def _work(call: Call, windows: Sequence[Windows]) -> int:
 
 def _is_a_matrix_product(call: Call) -> bool:
     """Return whether each element meets so many filters that cuDNN's tensor cores can be faster than our kernels."""
-    is_plain_forward = not call.operator.backward and not call.options.transposed
-    is_a_stem = is_plain_forward and call.input.shape[1] == 1 and any(stride > 1 for stride in call.options.stride)
-    return multiplier(call) > (_SOME_FILTERS if is_a_stem else _MANY_FILTERS)
+    assert call.weight
+    filters, options = multiplier(call), call.options
+    if call.input.shape[1] > 1:
+        return filters > _MOST_FILTERS
+    is_strided = not options.transposed and any(stride > 1 for stride in options.stride)
+    is_slow_for_us = options.output_mask[0] if call.operator.backward else is_strided
+    is_wide = math.prod(call.weight.shape[2:]) > _SMALL_WINDOW
+    return filters > (_SOME_FILTERS if is_slow_for_us and is_wide else _MANY_FILTERS)
 
 
 def _aten_cannot_stand_in(call: Call) -> bool:

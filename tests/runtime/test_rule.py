@@ -79,6 +79,31 @@ def test_a_convolution_runs_if_it_is_large_and_no_matrix_product(shape, weight, 
     assert who_ran("convolution") == outcome
 
 
+@pytest.mark.parametrize(
+    ("shape", "multiplier", "side", "stride", "outcomes"),
+    [
+        ((2, 16, 28, 28), 1, 3, 1, [SMALL_CONVOLUTION] * 3),
+        ((16, 16, 28, 28), 1, 3, 1, [SMALL_CONVOLUTION, "flagpool", "flagpool"]),
+        ((16, 3, 28, 28), 128, 3, 1, ["flagpool"] * 3),
+        ((16, 3, 28, 28), 256, 3, 1, [MATRIX_PRODUCT] * 3),
+        ((16, 1, 112, 112), 32, 3, 2, ["flagpool"] * 3),
+        ((16, 1, 112, 112), 16, 7, 2, ["flagpool"] * 3),
+        ((16, 1, 112, 112), 32, 7, 1, ["flagpool", MATRIX_PRODUCT, "flagpool"]),
+        ((16, 1, 112, 112), 32, 7, 2, [MATRIX_PRODUCT, MATRIX_PRODUCT, "flagpool"]),
+        ((16, 1, 112, 112), 64, 3, 2, [MATRIX_PRODUCT] * 3),
+    ],
+)
+def test_who_runs_a_convolution_and_each_of_its_gradients(shape, multiplier, side, stride, outcomes):
+    x = torch.empty(shape, memory_format=CL, requires_grad=True)
+    weight = torch.empty(shape[1] * multiplier, 1, side, side, requires_grad=True)
+    y = F.conv2d(x, weight, None, stride, side // 2, groups=shape[1])
+    found = [who_ran("convolution")]
+    for leaf in (x, weight):
+        torch.autograd.grad(y, leaf, y.detach(), retain_graph=True)
+        found.append(who_ran("convolution_backward"))
+    assert found == outcomes
+
+
 def test_a_large_convolution_runs_at_every_size():
     rng, weight = random.Random(0), torch.empty(1, 1, 17, 17)
     for _ in range(100):
