@@ -4,6 +4,8 @@ import random
 
 from flagpool._lowering.schedule import GATHER, ONE_ELEMENT, PLAIN, AxisSchedule, Schedule
 from flagpool._lowering.tiling import Tiling
+from flagpool._problem.operands import SRC
+from flagpool._problem.reductions import FILTER, FILTER_GRAD
 from flagpool._schedule import series, single
 from flagpool._schedule.budget import spent
 from flagpool._schedule.device import H100
@@ -40,6 +42,7 @@ def features(one_pass):
             footprint.taps and footprint.span and len(footprint.windows) > 1 for footprint in tiling.footprints
         ),
         "moved weights": one_pass.strategy == "weights",
+        "copied source": problem.reduction in (FILTER, FILTER_GRAD) and problem.operand(SRC).scratch,
         "overhangs": any(w.size % along.block for w, along in zip(tiling.windows, schedule.axes, strict=True)),
         "gaps": any(
             footprint.span and w.gap > 1 < w.scale
@@ -67,16 +70,16 @@ def preferring(*wanted):
 
     def chooser(problem, device):
         device = device if device.warp_size <= 64 else H100  # the interpreter runs what a GPU would
-        if "separable" in wanted and separability.applies(problem):
-            direct = min(single.every(problem, device), key=merit)
-            return separability.around(problem, chooser(separability.separated(problem), device), direct, device)
         found = list(single.every(problem, device))
         for name, problems in series.every(problem, device):
             if name in wanted:
                 found.append(
                     series.joined(name, [min(single.every(one_pass, device), key=merit) for one_pass in problems])
                 )
-        return min(found, key=merit)
+        best = min(found, key=merit)
+        if "separable" in wanted and separability.applies(problem):
+            return separability.around(problem, chooser(separability.separated(problem), device), best, device)
+        return best
 
     return chooser
 
@@ -87,12 +90,13 @@ def drawing(seed):
     def chooser(problem, device):
         device = device if device.warp_size <= 64 else H100  # the interpreter runs what a GPU would
         rng = random.Random(seed)
-        if separability.applies(problem) and rng.random() < 0.6:
-            passes = drawing(seed + 1)(separability.separated(problem), device)
-            return separability.around(problem, passes, _drawn(rng, problem, device), device)
         offered = list(series.every(problem, device))
         name, problems = rng.choice(offered) if offered and rng.random() < 0.4 else ("drawn", [problem])
-        return series.joined(name, [_drawn(random.Random(rng.random()), one_pass, device) for one_pass in problems])
+        drawn = series.joined(name, [_drawn(random.Random(rng.random()), one_pass, device) for one_pass in problems])
+        if separability.applies(problem) and rng.random() < 0.6:
+            passes = drawing(seed + 1)(separability.separated(problem), device)
+            return separability.around(problem, passes, drawn, device)
+        return drawn
 
     return chooser
 

@@ -112,6 +112,15 @@ FILTERS = {
     "channels": filtering(
         (1, 24, 5, 6), (3, 3), "channels", "random", padding=1, layout=CL, bias=True, dtype="bfloat16"
     ),
+    "filters of channels": filtering(
+        (1, 5, 4, 6), (3, 3), "row vectors, moved weights", "random", multiplier=4, layout=CL, gradient=CL
+    ),
+    "copied first": filtering(
+        (2, 16, 5, 6), (3, 3), "copy_first, copied source, moved weights", "random", layout=CL, dtype="float16"
+    ),
+    "copied first, if not separable": filtering(
+        (1, 16, 5, 6), (3, 3), "separable, copy_first, copied source, moved weights", "random", layout=CL
+    ),
     "separable": filtering((1, 2, 9, 12), (3, 5), "separable, unrolled", padding=2, bias=True),
     "separable, walked": filtering((1, 2, 13, 16), (5, 5), "separable, walk, row vectors", padding=2),
     "separable, strided": filtering((1, 1, 12, 11), (4, 4), "separable, walk", "box", stride=2, weight_layout="shared"),

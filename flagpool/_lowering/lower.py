@@ -115,7 +115,7 @@ class _Lowering:
         checked, has_weights = self._checked_loads(), self.problem.reduction.has_weights
         flag = spec.FlagSpec()
         if tiling.needs_flag_clear or tiling.needs_flag_set:
-            flag = spec.FlagSpec(FLAG_WORDS if has_weights else 1, tiling.needs_flag_set)
+            flag = spec.FlagSpec(1 if self.problem.reduction.is_argmax_backward else FLAG_WORDS, tiling.needs_flag_set)
         return spec.KernelSpec(
             traversal=rules_of(self.schedule.traversal).spec(tiling, scalars),
             exchange=rules_of(exchange).spec(tiling, scalars) if exchange else _NO_EXCHANGE,

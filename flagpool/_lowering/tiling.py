@@ -18,7 +18,7 @@ from flagpool._problem.windows import ceil_div
 
 _SECTOR_ELEMENTS = 16  # in half precision
 _MANY_SECTORS = 8
-_MANY_FILTERS = 16  # along the channels
+_MANY_FILTERS = 16  # from which it pays to move their weights
 
 
 class TraversalRules:
@@ -167,7 +167,7 @@ class Tiling:
         if problem.reduction.is_weight_gradient:
             return True
         axis = problem.axes[self.fastest_axis]
-        return axis.windows.is_untouched and axis.windows.size >= _MANY_FILTERS and axis.strides.weights > 1
+        return axis.windows.is_untouched and axis.strides.weights > 1 and problem.filters >= _MANY_FILTERS
 
     @property
     def stores(self) -> tuple[tuple[int, ...], ...]:

@@ -125,6 +125,18 @@ class Problem:
         """Return whether the reduction is a plain sum, as in an average pool or its backward."""
         return not (self.reduction.selects or self.reduction.is_argmax_backward or self.reduction.has_weights)
 
+    @cached_property
+    def is_permuted(self) -> bool:
+        """Return whether src lies in memory in another order than that of the axes."""
+        strides = [stride for axis in self.axes if (stride := self.stride(SRC, axis))]
+        return strides != sorted(strides, reverse=True)
+
+    @cached_property
+    def filters(self) -> int:
+        """Return how many different filters there are. The input's gradient sums over a whole axis of them."""
+        axes = [axis for axis in self.axes if axis.windows.is_untouched or axis.windows.is_whole]
+        return math.prod(axis.windows.source for axis in axes if axis.strides.weights)
+
     def having(self, **by_name: Operand | None) -> "Problem":
         """Return the same problem with other operands in the named roles."""
         return replace(self, operands=operands(**dict(zip(ROLE_NAMES, self.operands, strict=True)) | by_name))

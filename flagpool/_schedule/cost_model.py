@@ -53,37 +53,37 @@ class Coefficients(NamedTuple):
 _ISSUE = 0.14  # nanoseconds for a warp's instruction: four a cycle
 COEFFICIENTS = Coefficients(
     Instructions(
-        windows=46.6,
-        accesses=6.21,
+        windows=46.5,
+        accesses=6.2,
         sums=1.28,
-        skips=2.72,
-        maxima=4.37,
+        skips=2.65,
+        maxima=4.38,
         argmax=3.49,
         argmax_backward=2.2,
         remainders=2.64,
     ),
     launch=1710,
     byte=1.1,
-    late_share=0.511,
-    cached=0.524,
+    late_share=0.512,
+    cached=0.523,
     hopping_share=0.105,
-    abandoned_sector=76.5,
-    stored_sector=0.518,
+    abandoned_sector=76.9,
+    stored_sector=0.519,
     scattered_sector=1.43,
     store_request=1.31,
-    refetched_sector=0.688,
-    line=0.296,
-    bank_turn=0.171,
-    shared_word=0.725,
-    wait=167,
+    refetched_sector=0.695,
+    line=0.298,
+    bank_turn=0.178,
+    shared_word=0.727,
+    wait=168,
     cold_wait=915,
-    serial=0.902,
+    serial=0.903,
     registers=24.7,
-    loaded_register=0.568,
+    loaded_register=0.569,
     kept_register=0.979,
-    overlap=3.66,
-    overlappers=5.22,
-    tail=0.405,
+    overlap=3.7,
+    overlappers=5.27,
+    tail=0.402,
 )
 
 
@@ -127,7 +127,8 @@ def count(tiling: Tiling, device: Device) -> LaunchWork:
     copies = schedule.rows * schedule.planes / (schedule.warps * warp)  # of the block, in one thread
     vector = min(tiling.plane_vector(SRC), copies)  # channels in one load
     channels = vector if schedule.consecutive else 0
-    transposes = schedule.consecutive and problem.axes[schedule.plane_axis].strides.dst != 1
+    stores_dst = not problem.reduction.is_weight_gradient  # which loads it, with no transposition
+    transposes = stores_dst and schedule.consecutive and problem.axes[schedule.plane_axis].strides.dst != 1
 
     loads = work.reads * tiling.loads * copies / vector
     load = Access(vector * tiling.elements / tiling.loads, traffic.spread(tiling, warp, channels, loads=True))

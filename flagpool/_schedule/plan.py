@@ -6,7 +6,7 @@ from typing import NamedTuple
 from flagpool._lowering.lower import Kernel, Launch, lowered
 from flagpool._lowering.schedule import PLAIN, Schedule
 from flagpool._lowering.tiling import Tiling
-from flagpool._problem.operands import DST, DST_ARGMAX, FLAG, I32, ROLES, SRC, SRC_ARGMAX, WEIGHTS, Operand
+from flagpool._problem.operands import DST, DST_ARGMAX, FLAG, I32, ROLES, SRC, SRC_ARGMAX, Operand
 from flagpool._problem.problem import Axis, Problem, Strides
 from flagpool._problem.windows import ceil_div, untouched
 from flagpool._schedule.choose import choose
@@ -78,8 +78,8 @@ def assembled(problem: Problem, passes: tuple[Pass, ...], device: Device) -> Pla
 def _pointers(tilings: list[Tiling]) -> tuple[list[Pointers], int]:
     """Return where the pointers of each launch point, and the size of the scratch block.
 
-    The block starts with the flag, and then the buffer that lasts, if there are such. Any other buffer lives for two
-    passes, so they take turns: one at the start of the rest of the block, the next at its end.
+    The block starts with the flag, and then the buffer that lasts, if there are such. Any other buffer is read before
+    the next but one is written, so they take turns: one at the start of the rest of the block, the next at its end.
     """
     problems = [tiling.problem for tiling in tilings]
     sizes = [[_buffer_bytes(problem, role) for role in (DST, DST_ARGMAX)] for problem in problems]
@@ -95,7 +95,7 @@ def _pointers(tilings: list[Tiling]) -> tuple[list[Pointers], int]:
             offsets[DST_ARGMAX], is_at_start = offsets[DST] + value_bytes, not is_at_start
         pointers.append(tuple([_pointer(role, problem.operands[role], offsets) for role in ROLES]))
         if value_bytes:
-            offsets[SRC] = offsets[WEIGHTS] = offsets[DST]
+            offsets[problem.operand(SRC).stands_for or SRC] = offsets[DST]  # a copy of the weights takes their place
             offsets[SRC_ARGMAX] = offsets[DST_ARGMAX]
     return pointers, end
 

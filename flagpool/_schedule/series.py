@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 
 from flagpool._problem.problem import Problem
+from flagpool._problem.reductions import FILTER, FILTER_GRAD
 from flagpool._schedule import cost_model, search, single
 from flagpool._schedule.budget import fits_in_scratch
 from flagpool._schedule.device import Device
 from flagpool._schedule.search import Pick
 from flagpool._schedule.single import Candidate, Pass
-from flagpool._schedule.strategies import separable_passes, split_reduction
+from flagpool._schedule.strategies import copy_first, separable_passes, split_reduction
 
-PASSES = {"separable_passes": separable_passes, "split_reduction": split_reduction}
+PASSES = {"separable_passes": separable_passes, "split_reduction": split_reduction, "copy_first": copy_first}
 _WORTH_PASSES = 1.05  # they must be so much faster, to pay for their memory and their compiles
 _MOST_SCHEDULED = 7  # passes, which bounds the time that planning takes
 
@@ -39,7 +40,7 @@ def best_of(name: str, problem: Problem, device: Device, rival: Candidate) -> Ca
         if len(scheduled) + len(waiting) > _MOST_SCHEDULED:
             del splits[passes]
         else:
-            scheduled[waiting[0]] = single.best(waiting[0], device)
+            scheduled[waiting[0]] = single.best(waiting[0], device, waiting[0].reduction in (FILTER, FILTER_GRAD))
     return rival
 
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 import flagpool
 from benchmark.filters import weights_of
+from flagpool._problem.reductions import SEPARABLE
 from flagpool._runtime import executable
 from tests.cases import DEVICE, DTYPES, assert_ran, instrumented, succeeds
 from tests.choosers import features, preferring
@@ -22,13 +23,11 @@ from tests.paths import FILTERS
 def test_path(name):
     case = FILTERS[name]
     plans = check(case)
-    assert set(case.wants) - {"separable_passes", "separable"} <= set().union(
+    assert set(case.wants) - {"separable_passes", "separable", "copy_first"} <= set().union(
         *(features(one_pass) for plan in plans for one_pass in plan.passes)
     )
-    assert (len(plans[0].passes) > 3, len(plans[0].passes) > 2) == (
-        "separable_passes" in case.wants,
-        "separable" in case.wants,
-    )
+    separable = [each.problem.reduction == SEPARABLE for each in plans[0].passes[1:]].count(True)
+    assert (separable > 1, separable > 0) == ("separable_passes" in case.wants, "separable" in case.wants)
     check(replace(case, weights=f"{case.weights} special", int64_index=True, seed=len(name)))
 
 
@@ -120,7 +119,7 @@ def draw(seed):
         trained=rng.random() < 0.7,
         weights=rng.choice(["random", "box", "gaussian", "separable", "separable"])
         + (" special" if rng.random() < 0.2 else ""),
-        multiplier=rng.choice([1, 1, 1, 2, 3]),
+        multiplier=rng.choice([1, 1, 1, 1, 2, 3, 4, 8]),
         weight_layout=rng.choice([*layouts, "shared", "shared"]),
         bias=rng.random() < 0.3,
         layout=rng.choice(layouts),

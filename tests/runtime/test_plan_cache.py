@@ -274,7 +274,9 @@ def test_any_call_can_be_traced_with_all_its_arguments_symbolic(name):
                 leaves.append(torch.empty(workload.call("forward").weight.shape, dtype=x.dtype, requires_grad=True))
             with mock.patch.object(rule, "_is_a_matrix_product", return_value=False):
                 y = workload.pool(*leaves)
-                torch.autograd.grad(y, leaves, y.detach())
+                torch.autograd.grad(y, leaves, y.detach(), retain_graph=True)
+                if isinstance(workload, Filter):
+                    torch.autograd.grad(y, leaves, torch.empty(y.shape, dtype=y.dtype))
             assert any(entry.trace for table in RUNTIME.cache.tables.values() for entry in table.entries), workload
 
 

@@ -6,11 +6,13 @@ import random
 import pytest
 
 from benchmark import workloads
+from benchmark.filters import Filter
 from benchmark.workloads import Workload
 from flagpool._lowering.schedule import ONE_ELEMENT, PLAIN, AxisSchedule, Schedule
 from flagpool._ops.contract import describe
 from flagpool._problem.operands import DST, SRC
-from flagpool._problem.reductions import MAX, MEAN
+from flagpool._problem.reductions import FILTER_GRAD, MAX, MEAN
+from flagpool._problem.strides import dense_strides
 from flagpool._schedule import choose
 from flagpool._schedule.device import H100, Device
 from flagpool._schedule.plan import plan
@@ -139,6 +141,21 @@ def test_a_permuted_input_is_read_along_its_memory(op, shape, side, order):
     workload = workloads.Workload(op, shape, {"kernel_size": side}, {"permute": order})
     first = choose.choose(next(iter(problems_of(workload))), H100).passes[0]
     assert first.schedule.consecutive or first.problem.axes[-1].strides.src == 1
+
+
+@pytest.mark.parametrize("multiplier", [1, 8])
+def test_a_contiguous_gradient_of_a_channels_last_layer_is_copied_first(multiplier):
+    call = Filter([32, 96, 56, 56], [7, 7], [3, 3], multiplier=multiplier, layout="channels_last").call("backward")
+    contiguous = call.grad_output._replace(strides=dense_strides(call.grad_output.shape))
+    plain, mixed = (choose.choose(describe(each)[0], H100) for each in (call, call._replace(grad_output=contiguous)))
+    assert [each.problem.reduction for each in mixed.passes] == [MEAN, FILTER_GRAD]
+    assert mixed.passes[1].schedule == plain.passes[0].schedule
+
+
+def test_the_filters_of_a_channel_are_loaded_as_vectors():
+    call = Filter([8, 128, 16, 16, 16], [3] * 3, [1] * 3, multiplier=8, layout="channels_last").call("backward")
+    weights, gather = plan(describe(call)[0], H100).passes
+    assert (weights.strategy, gather.schedule.vector) == ("weights", 4)
 
 
 SLIDING = Workload("max_pool2d", (1, 2, 9, 12), {"kernel_size": 3, "stride": 1, "padding": 1})

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Iterator
 
 from flagpool._lowering.footprint import finds_taps
@@ -19,6 +20,7 @@ from flagpool._schedule.strategies.channels import channel_axis
 _REPEATS = ((48, False), (1, False), (160, True))
 _MOST_LANES = 512
 _FEW_CHANNEL_BYTES = 32
+_LONG_SIDE = 7  # from which the weights of a row, for a sector of filters, leave no registers for a block
 
 
 def applies(problem: Problem, device: Device) -> bool:
@@ -50,7 +52,7 @@ def _along_the_row(problem: Problem, row: int) -> Iterator[tuple[AxisSchedule, i
         yield PLAIN, 1
         return
     if problem.reduction.has_weights:
-        for along in filter_options(w, True, load):
+        for along in filter_options(w, True, load) + _few_filters(problem):
             starts = along.block * w.step // w.scale, along.taps * w.dilation // w.scale
             yield along, math.gcd(load, *starts) if not finds_taps(w, along, problem.reduction) else 1
         return
@@ -78,15 +80,22 @@ def _along_the_row(problem: Problem, row: int) -> Iterator[tuple[AxisSchedule, i
         yield looped(problem, w, lanes, vector), vector
 
 
+def _few_filters(problem: Problem) -> list[AxisSchedule]:
+    """Return loops over a last axis of filters that leave registers for a block along a long window.
+
+    They use half a sector at a time, which costs a short window more than it gains.
+    """
+    *others, w = problem.windows
+    is_worth_it = w.is_whole and any(other.side >= _LONG_SIDE for other in others)
+    return [AxisSchedule(1, taps) for taps in (4, 2) if is_worth_it and taps < w.side and w.side % taps == 0]
+
+
 def _repeated(problem: Problem, schedule: Schedule, device: Device, pick: Pick) -> Schedule:
     """Return the schedule with its tile. A thread may repeat its block in planes that share its index arithmetic."""
     results, _, lanes = map(math.prod, zip(*schedule.axes, strict=True))
     threads = max(lanes, 4 * device.warp_size)
     moved = (problem.bytes_read + problem.bytes_written) / problem.outputs * results / lanes
-    untouched = [(w.size, -a) for a, w in enumerate(problem.windows[:-1]) if a not in problem.pooled]
-    longest = max(untouched, default=(1, 0))
-    sharing = [(size, a) for size, a in untouched if problem.reduction.has_weights and not problem.axes[-a].strides.weights]
-    planes, axis = pick("planes", [longest, *sharing])
+    planes, axis = pick("planes", _plane_axes(problem))
     in_flight, packs = pick("repeats", _REPEATS)
     repeats = min(
         power_of_two(math.ceil(in_flight / moved)), power_of_two(max(planes, 2)), most_repeats(problem, schedule)
@@ -95,5 +104,13 @@ def _repeated(problem: Problem, schedule: Schedule, device: Device, pick: Pick) 
         return schedule._replace(rows=threads, warps=threads // device.warp_size)
     packs = packs and repeats >= 4 and results == lanes == 1 and 2 * problem.outputs > problem.inputs
     return schedule._replace(
-        plane_axis=-axis, planes=repeats, rows=threads, warps=threads // device.warp_size, pack=packs
+        plane_axis=axis, planes=repeats, rows=threads, warps=threads // device.warp_size, pack=packs
     )
+
+
+def _plane_axes(problem: Problem) -> list[tuple[int, int]]:
+    """Return the size and number of the longest untouched axis, and of any whose planes would share their weights."""
+    untouched = [(w.size, a) for a, w in enumerate(problem.windows[:-1]) if a not in problem.pooled]
+    longest = max(untouched, key=operator.itemgetter(0), default=(1, 0))
+    sharing = [(size, a) for size, a in untouched if not problem.axes[a].strides.weights]
+    return [longest, *sharing] if problem.reduction.has_weights else [longest]

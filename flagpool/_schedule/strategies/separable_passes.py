@@ -5,7 +5,7 @@ An axis to each pass suits any problem in any layout, and bounds what the other 
 
 import itertools
 
-from flagpool._problem.operands import DST_ARGMAX, SRC
+from flagpool._problem.operands import DST_ARGMAX
 from flagpool._problem.problem import Problem
 from flagpool._problem.windows import Windows
 from flagpool._schedule.device import Device
@@ -67,8 +67,7 @@ def _layouts(problem: Problem) -> list[tuple[bool, bool]]:
     There is more than one only if src and dst have different layouts.
     """
     layouts = [(False, False)]
-    strides = [stride for axis in problem.axes if (stride := problem.stride(SRC, axis))]
-    if strides != sorted(strides, reverse=True):
+    if problem.is_permuted:
         pooled = [problem.axes[a].strides.src for a in problem.pooled]
         if problem.is_sum or problem.reduction.has_weights or pooled == sorted(pooled, reverse=True):
             layouts.append((False, True))

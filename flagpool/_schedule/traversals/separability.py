@@ -42,7 +42,7 @@ def applies(problem: Problem) -> bool:
     if len(sides) > _LINES or math.prod(sides) == max(sides, default=1):
         return False
     sums_filters = any(problem.windows[a].is_whole for a in problem.pooled)
-    is_a_layer = _filters(problem) >= _MANY_FILTERS and max(sides) < _LONG_SIDE
+    is_a_layer = problem.filters >= _MANY_FILTERS and max(sides) < _LONG_SIDE
     return not sums_filters and not is_a_layer and _are_evenly_spaced(problem)
 
 
@@ -65,17 +65,16 @@ def around(problem: Problem, passes: Candidate, direct: Candidate, device: Devic
 
     def refit(other: Problem) -> tuple[Pass, ...]:
         middle, last = passes.refit(separated(other)) if applies(other) else (), direct.refit(other)
-        return middle and last and (_check_pass(other, device), *middle, _redo_pass(last[0], device))
+        return middle and last and (_check_pass(other, device), *middle, *_redone(last, device))
 
-    all_passes = _check_pass(problem, device), *passes.passes, _redo_pass(direct.passes[0], device)
-    seconds = passes.seconds + 2 * IDLE_SECONDS + _filters(problem) // FLAG_WORDS * _FILTER_SECONDS
+    all_passes = _check_pass(problem, device), *passes.passes, *_redone(direct.passes, device)
+    seconds = passes.seconds + (1 + len(direct.passes)) * IDLE_SECONDS + problem.filters // FLAG_WORDS * _FILTER_SECONDS
     return Candidate(seconds, "separable", all_passes, refit)
 
 
 def _check_pass(problem: Problem, device: Device) -> Pass:
     """Return the pass that writes the lines and the flag."""
-    pooled, filter_stride = [problem.axes[a] for a in problem.pooled], _filter_stride(problem)
-    filters = _filters(problem)
+    pooled, filters, filter_stride = [problem.axes[a] for a in problem.pooled], problem.filters, _filter_stride(problem)
     sides = (*[1] * (_LINES - len(pooled)), *[axis.windows.side for axis in pooled])
     strides = (*[0] * (_LINES - len(pooled)), *[axis.strides.weights for axis in pooled])
     traversal = SeparabilityCheck(filters, filter_stride, sum(axis.first_weight for axis in pooled), sides, strides)
@@ -88,10 +87,10 @@ def _check_pass(problem: Problem, device: Device) -> Pass:
     return Pass("separability", Problem(SEPARABLE, (lines,), tensors), schedule)
 
 
-def _redo_pass(direct: Pass, device: Device) -> Pass:
-    """Return the direct gather as a pass that runs only if the flag is set."""
-    redo = direct.schedule._replace(traversal=Redo(_PROGRAMS_TO_REDO * device.multiprocessors))
-    return Pass("redo", direct.problem.having(flag=_FLAG), redo)
+def _redone(direct: tuple[Pass, ...], device: Device) -> list[Pass]:
+    """Return the direct gather, and any copy before it, as passes that run only if the flag is set."""
+    redo = Redo(_PROGRAMS_TO_REDO * device.multiprocessors)
+    return [Pass("redo", each.problem.having(flag=_FLAG), each.schedule._replace(traversal=redo)) for each in direct]
 
 
 @dataclass(frozen=True)
@@ -136,11 +135,6 @@ def _lines(problem: Problem) -> Operand:
     """Return the buffer for the lines, which lasts through all the passes."""
     dtype = problem.operand(WEIGHTS).type
     return Operand(dtype if dtype.size > 4 else FP32, aligned=False, scratch=True, lasts=True)
-
-
-def _filters(problem: Problem) -> int:
-    """Return the number of different filters."""
-    return math.prod(axis.windows.size for axis in problem.axes if axis.windows.is_untouched and axis.strides.weights)
 
 
 def _longest(problem: Problem) -> int:

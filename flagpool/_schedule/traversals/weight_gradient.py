@@ -142,7 +142,9 @@ class WeightGradient(Traversal, TraversalRules):
         """Count grad_output as loaded and not as stored, what each tile loads again, and the sums across threads."""
         problem, schedule = tiling.problem, tiling.schedule
         partial_bytes = max(4, problem.itemsize(WEIGHTS)) * self.split(tiling).chunks * weight_count(problem)
-        gradient_sectors = math.prod(tiling.iterations) * counted.written_bytes / SECTOR
+        has_gaps = schedule.consecutive and problem.axes[schedule.plane_axis].strides.dst > 1  # between its channels
+        sectors = counted.stored_sectors if has_gaps else counted.written_bytes / SECTOR
+        gradient_sectors = math.prod(tiling.iterations) * sectors
         source_sectors = _source_reads(tiling) * (counted.read_bytes / SECTOR + counted.refetched_sectors)
         sums = tiling.weights * schedule.rows * schedule.planes / (schedule.warps * counted.warp_size)
         return counted._replace(
