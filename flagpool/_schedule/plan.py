@@ -83,7 +83,7 @@ def _pointers(tilings: list[Tiling]) -> tuple[list[Pointers], int]:
     """
     problems = [tiling.problem for tiling in tilings]
     sizes = [[_buffer_bytes(problem, role) for role in (DST, DST_ARGMAX)] for problem in problems]
-    used = [sum(pair) for pair in sizes if any(pair)]
+    used = [sum(pair) for pair in sizes]
     lasting = [problem.nbytes(role) for problem in problems for role in (SRC, DST) if problem.operand(role).lasts]
     start = _BUFFER_ALIGNMENT if lasting or any(tiling.uses_flag for tiling in tilings) else 0
     start += sum(map(_rounded, lasting))

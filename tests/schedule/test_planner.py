@@ -152,6 +152,14 @@ def test_a_contiguous_gradient_of_a_channels_last_layer_is_copied_first(multipli
     assert mixed.passes[1].schedule == plain.passes[0].schedule
 
 
+def test_a_copy_that_runs_only_for_weights_that_are_not_separable_shares_the_memory_of_the_passes():
+    call = Filter([16, 4, 128, 128], [15, 15], [7, 7], stride=2, multiplier=4, layout="channels_last").call("forward")
+    problem, _ = describe(call._replace(input=call.input._replace(strides=dense_strides(call.input.shape))))
+    made = plan(problem, H100)
+    assert [each.strategy for each in made.passes[-3:]] == ["redo", "weights", "redo"]
+    assert made.scratch_bytes < 2.01 * problem.bytes_written
+
+
 def test_the_filters_of_a_channel_are_loaded_as_vectors():
     call = Filter([8, 128, 16, 16, 16], [3] * 3, [1] * 3, multiplier=8, layout="channels_last").call("backward")
     weights, gather = plan(describe(call)[0], H100).passes
