@@ -22,7 +22,8 @@ def network():
 
 
 def volume():
-    return torch.randn(1, 1, *[8 if DEVICE == "cpu" else 40] * 3, device=DEVICE)
+    """Return an input at which the network's first layer, which has one channel, is a small convolution."""
+    return torch.randn(1, 1, *[8 if DEVICE == "cpu" else 24] * 3, device=DEVICE)
 
 
 def gradients(model, run):
