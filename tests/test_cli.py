@@ -125,6 +125,7 @@ class Model(lightning.LightningModule):
 quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
 trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_steps=1, **quiet)
 trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(2, 1, 2, 2, 2)))
+torch.distributed.destroy_process_group()  # or a thread of gloo can abort the process while Python exits
 """)
     done = python("-m", "flagpool", "run", "--report", "train.py", cwd=tmp_path, GLOO_SOCKET_IFNAME="lo")
     assert list(reports(done).values()) == [RAN_ONCE] * 2
