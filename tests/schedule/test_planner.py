@@ -166,6 +166,25 @@ def test_the_filters_of_a_channel_are_loaded_as_vectors():
     assert (weights.strategy, gather.schedule.vector) == ("weights", 4)
 
 
+@pytest.mark.parametrize(("side", "taps"), [(5, 0), (7, 4)])
+def test_only_a_long_window_loops_over_half_a_sector_of_filters(side, taps):
+    layer = Filter([8, 96, 80, 80], [side] * 2, [side // 2] * 2, multiplier=8, layout="channels_last")
+    (only,) = choose.choose(describe(layer.call("backward"))[0], H100).passes
+    assert only.schedule.axes[-1].taps == taps
+
+
+def test_a_thread_repeats_its_block_along_the_batch_to_share_its_weights():
+    layer = Filter([32, 1024, 17, 17], [15, 15], [7, 7], stride=4)
+    direct = choose.choose(describe(layer.call("forward"))[0], H100).passes[-1]
+    assert (direct.schedule.plane_axis, direct.schedule.planes > 1) == (0, True)
+
+
+def test_a_weight_gradient_reads_many_innermost_filters_along_their_memory():
+    layer = Filter([1, 1024, 56, 56], [7, 7], [3, 3], multiplier=8, layout="channels_last")
+    (only,) = choose.choose(describe(layer.call("weight gradient"))[0], H100).passes
+    assert only.problem.axes[only.schedule.plane_axis].strides.dst == 1
+
+
 SLIDING = Workload("max_pool2d", (1, 2, 9, 12), {"kernel_size": 3, "stride": 1, "padding": 1})
 LOOPED = (PLAIN, ONE_ELEMENT, ONE_ELEMENT)
 
