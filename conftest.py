@@ -29,6 +29,7 @@ def pytest_addoption(parser):
     add("--record", choices=("none", "log"), default="none", help="log writes result-benchmark.log, as JSON lines")
     add("--dtypes", action="append", default=[], help="benchmark in these dtypes instead (repeat it, or use commas)")
     add("--peers", default="", help="also time these, comma-separated: inductor, cudnn, flaggems")
+    add("--cudnn-benchmark", action="store_true", help="let PyTorch choose among cuDNN's convolutions by timing them")
 
 
 def pytest_configure(config):
@@ -36,6 +37,7 @@ def pytest_configure(config):
         raise pytest.UsageError('this torch came without Triton: pip install ".[cpu]"')
     if config.getoption("--ref") == "cuda" and not HAS_GPU:
         raise pytest.UsageError("--ref cuda needs a GPU")
+    torch.backends.cudnn.benchmark = config.getoption("--cudnn-benchmark")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
     elif not INTERPRETED:

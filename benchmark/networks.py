@@ -52,11 +52,10 @@ class Network(NamedTuple):
     shape: tuple[int, ...]
     is_channels_last: bool = False
     is_compiled: bool = False
-    tunes_cudnn: bool = True  # by `cudnn.benchmark`, which takes minutes for some networks
 
     def step(self):
         """Return a function that runs its forward and backward, in bfloat16 autocast."""
-        torch.backends.cudnn.benchmark, layout = self.tunes_cudnn, torch.contiguous_format
+        torch.backends.cudnn.benchmark, layout = True, torch.contiguous_format
         if self.is_channels_last:
             layout = torch.channels_last if len(self.shape) == 4 else torch.channels_last_3d
         model = self.make().to("cuda", memory_format=layout)
@@ -79,8 +78,8 @@ NETWORKS = {
     "X3D-M without its pool, compiled": Network(lambda: x3d()[:-1], _CLIPS, is_compiled=True),
     "X3D-M, batch 1": Network(x3d, (1, *_CLIPS[1:])),
     "MedNeXt-S, channels-last": Network(functools.partial(_mednext, 3), _CUBES, True),
-    "MedNeXt-S, no cudnn.benchmark": Network(functools.partial(_mednext, 3), _CUBES, tunes_cudnn=False),
-    "MedNeXt-S 5x5x5, no cudnn.benchmark": Network(functools.partial(_mednext, 5), _CUBES, tunes_cudnn=False),
+    "MedNeXt-S": Network(functools.partial(_mednext, 3), _CUBES),
+    "MedNeXt-S 5x5x5": Network(functools.partial(_mednext, 5), _CUBES),
     "MViT-v2-S": Network(functools.partial(_torchvision, "mvit_v2_s"), (4, *_CLIPS[1:])),
     "ConvNeXt-T": Network(functools.partial(_torchvision, "convnext_tiny"), _PHOTOS),
     "EfficientNet-B0": Network(_EFFICIENTNET, _PHOTOS),

@@ -75,7 +75,7 @@ def test_the_gate_fails_on_each_kind_of_regression():
 
 def test_the_gate_times_the_calls_of_the_committed_rows():
     timed = {(each.name, way): each for each in workloads.load(sets=gate.SETS) for way in each.directions}
-    rows = [row for path in gate.RESULTS.glob("*.jsonl") for row in summary.read(path)]
+    rows = [row for card in ("H100", "H200") for row in gate.committed_for(card)]
     calls = [row for row in rows if "copy" in row and row["group"] not in summary.SIDE_GROUPS]
     assert calls
     for row in calls:
@@ -84,6 +84,8 @@ def test_the_gate_times_the_calls_of_the_committed_rows():
 
 def test_the_manual_quotes_the_stored_rows():
     manual = " ".join((ROOT / "docs/performance.md").read_text().split())
-    for title in ("networks", "programs", "compiled losses", "overview", "means, layers", "changing shapes"):
-        for line in summary.sections(gate.committed_for("H100"))[title]:
+    tables = summary.sections(gate.committed_for("H100"))
+    tables["layers"] = summary.sections(summary.read(gate.RESULTS / "h100_cudnn_benchmark.jsonl"))["means, layers"]
+    for title in ("networks", "programs", "compiled losses", "overview", "layers", "changing shapes"):
+        for line in tables[title]:
             assert "| {} | {} | {} | {} |".format(*line.values()) in manual
