@@ -17,7 +17,8 @@ ATEN_SETTINGS = {"cudnn.benchmark": {"benchmark": True}, "no TF32": {"allow_tf32
 
 @pytest.fixture(scope="module")
 def other_process():
-    """PyTorch keeps its first choice of a kernel for each call, and `cudnn.benchmark` does not revisit that."""
+    """Return a pool of one process, in which to time cuDNN's other settings."""
+    # PyTorch keeps its first choice of a kernel for each call, and `cudnn.benchmark` does not revisit that.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         yield pool
 
